@@ -14,10 +14,11 @@ import psutil
 
 import jobs
 from benchmarks.publishing import DOCS, conditions, number, rewrite, table
+from jobs.app.runtime import get_broker
+from jobs.backends.base import raise_first
+from jobs.backends.outgoing import OutgoingLetter
+from jobs.core.dead_letter import Story
 from jobs.dev.servers import RabbitMQ, Redis
-from jobs.letters import Story, pack
-from jobs.runtime import get_broker
-from jobs.transport import Parcel, publish_all
 from support import wait_until
 from support.app import App
 from support.browser import Browser
@@ -65,15 +66,15 @@ def fill(app: App, queues: int, letters: int) -> None:
     wait_until(lambda: sum(filter(None, jobs.dead.counts().values())) == 5 * queues, 600, interval=1)
     originals, broker = sorted(jobs.dead.scan(), key=lambda letter: letter.queue), get_broker()
 
-    def copy(order: int) -> Parcel:
+    def copy(order: int) -> OutgoingLetter:
         letter, id = originals[order // 2 % (len(originals) if order % 2 else 5)], str(uuid4())
         story = {name: getattr(letter, name) for name in Story.__struct_fields__}
         story |= {"id": id, "error": re.sub(r"\d+", str(order), letter.error)}
         body = json.dumps(json.loads(letter.body) | {"message_id": id, "args": [order]}).encode()
-        return pack(Story(**story), body, broker.queues[letter.queue].dead_route, 86400)
+        return OutgoingLetter.of(broker.queues[letter.queue], Story(**story), body, 86400)
 
     for start in range(len(originals), letters, 2000):
-        publish_all(broker.transport, [copy(n) for n in range(start, min(start + 2000, letters))], 300)
+        raise_first(broker.backend.store([copy(n) for n in range(start, min(start + 2000, letters))], 300))
 
 
 def opening_times(browser: Browser, dashboard: Client, runs: int) -> list[list[str]]:

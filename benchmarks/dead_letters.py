@@ -11,10 +11,11 @@ from dramatiq import Message
 
 from benchmarks import NO_STATISTICS
 from benchmarks.publishing import DOCS, conditions, number, rewrite, table
-from jobs import envelope, letters
-from jobs.broker import Broker
+from jobs.app.broker import Broker
+from jobs.backends.base import raise_first
+from jobs.backends.outgoing import OutgoingLetter
+from jobs.core import dead_letter, envelope
 from jobs.dev.servers import RabbitMQ, Redis
-from jobs.transport import Parcel, publish_all
 from support.app import App
 
 TRACEBACK = (
@@ -23,16 +24,15 @@ TRACEBACK = (
 BATCH = 2_000
 
 
-def bury(broker: Broker, count: int) -> list[str]:
+def fill_dead_queue(broker: Broker, count: int) -> list[str]:
     """Fill the default queue's dead queue with letters of about 1.5 kB, as a worker writes them."""
     queue = broker.work_queue("default")
-    broker.transport.declare(queue.topology)
-    broker.catalog.add(queue.entries())
+    broker.backend.declare([queue])
     ids = [envelope.new_id() for _ in range(count)]
 
-    def letter(order: int) -> Parcel:
+    def letter(order: int) -> OutgoingLetter:
         job = Message[None](queue.name, "deliver", (order, "Leave it next door."), {}, {}, ids[order])
-        story = letters.Story(
+        story = dead_letter.Story(
             id=job.message_id,
             queue=queue.name,
             reason="error",
@@ -42,16 +42,16 @@ def bury(broker: Broker, count: int) -> list[str]:
             attempts=6,
             died_at=time.time(),
         )
-        return letters.pack(story, envelope.encode(job), queue.dead_route, broker.settings.dead_retention)
+        return OutgoingLetter.of(queue, story, envelope.encode(job), broker.settings.dead_retention)
 
     for start in range(0, count, BATCH):
-        publish_all(broker.transport, [letter(n) for n in range(start, min(start + BATCH, count))], 120)
+        raise_first(broker.backend.store([letter(n) for n in range(start, min(start + BATCH, count))], 120))
     return ids
 
 
 def measure(app: App, count: int) -> list[list[str]]:
     """Each command runs in a new process, and its output shows that it met every letter."""
-    ids = bury(app.configure(), count)
+    ids = fill_dead_queue(app.configure(), count)
     commands = {
         ("list", "--error", f"order {count - 1}"): ids[-1],
         ("list", "--by-error"): f"{count:,}",

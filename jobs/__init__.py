@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from jobs import dead, testing
-    from jobs.actors import Actor, actor, queue, send
-    from jobs.batches import bulk
-    from jobs.coordination import FanOut, FanOutReport, agather, aggregator, fan_out, gather
-    from jobs.errors import (
+    from jobs.app.actors import actor, queue, send
+    from jobs.app.runtime import configure
+    from jobs.client.actor import Actor
+    from jobs.client.bulk import bulk
+    from jobs.core.errors import (
         BrokerUnavailable,
         ConfigError,
         Error,
@@ -19,16 +21,16 @@ if TYPE_CHECKING:
         RedisUnavailable,
         SendTimeout,
     )
+    from jobs.core.job import current
+    from jobs.core.outcomes import Reject, Retry
     from jobs.events import Event, apublish, listen, publish, subscriber
-    from jobs.job import current
-    from jobs.middleware.backpressure import lag
+    from jobs.inspection.control import cancel, lag, lookup, pause, resume
     from jobs.middleware.breaker import Breaker
     from jobs.middleware.concurrency import Concurrency
-    from jobs.middleware.control import cancel, pause, resume
     from jobs.middleware.rate_limit import Rate
-    from jobs.middleware.tracking import lookup
-    from jobs.outcomes import Reject, Retry
-    from jobs.runtime import configure
+    from jobs.workflows.aggregators import aggregator
+    from jobs.workflows.fan_out import FanOut, FanOutReport, fan_out
+    from jobs.workflows.gather import agather, gather
 
 __all__ = [
     "Actor", "Breaker", "BrokerUnavailable", "Concurrency", "ConfigError", "Error", "Event",
@@ -40,23 +42,26 @@ __all__ = [
 
 # Names load at first use, so that the command line and the workers' parent stay small and quick.
 _HOMES = {
-    "actors": "Actor actor queue send",
-    "batches": "bulk",
-    "coordination": "FanOut FanOutReport agather aggregator fan_out gather",
-    "errors": "BrokerUnavailable ConfigError Error InvalidJob QueueFull RedisUnavailable SendTimeout",
+    "app.actors": "actor queue send",
+    "client.actor": "Actor",
+    "client.bulk": "bulk",
+    "workflows.aggregators": "aggregator",
+    "workflows.fan_out": "FanOut FanOutReport fan_out",
+    "workflows.gather": "agather gather",
+    "core.errors": "BrokerUnavailable ConfigError Error InvalidJob QueueFull RedisUnavailable SendTimeout",
     "events": "Event apublish listen publish subscriber",
-    "job": "current",
-    "middleware.backpressure": "lag",
+    "core.job": "current",
+    "inspection.control": "cancel lag lookup pause resume",
     "middleware.breaker": "Breaker",
     "middleware.concurrency": "Concurrency",
-    "middleware.control": "cancel pause resume",
     "middleware.rate_limit": "Rate",
-    "middleware.tracking": "lookup",
-    "outcomes": "Reject Retry",
-    "runtime": "configure",
+    "core.outcomes": "Reject Retry",
+    "app.runtime": "configure",
 }
 
 if not TYPE_CHECKING:
+    # Tracebacks, spans and stored task results name our exceptions under these two.
+    errors = outcomes = sys.modules["jobs.errors"] = sys.modules["jobs.outcomes"] = sys.modules[__name__]
 
     def __getattr__(name):
         if name not in __all__:

@@ -6,21 +6,20 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
-import dramatiq
-
-from jobs.durations import MAX_DELAY, format_duration, parse_duration
-from jobs.errors import ConfigError, RedisUnavailable
-from jobs.guards import circuits, throttled
-from jobs.guards.leases import DEFAULT_LEASE, Lease, new_token, parse_lease
-from jobs.guards.lua import CLOCK
-from jobs.guards.scopes import Scope, check_count, check_name, check_shared
-from jobs.hooks import Middleware
-from jobs.job import Job
-from jobs.keys import KeySpec
-from jobs.letters import shorten
-from jobs.outcomes import Dead, Defer, Done, Outcome
+from jobs.core.durations import MAX_DELAY, format_duration, parse_duration
+from jobs.core.errors import ConfigError, RedisUnavailable
+from jobs.core.job import Job
+from jobs.core.keys import KeySpec
+from jobs.core.options import check_count
+from jobs.core.outcomes import Dead, Defer, Done, Outcome
+from jobs.core.text import shorten
+from jobs.middleware.scopes import LimitGuard, check_name
+from jobs.redis import breakers, throttled
+from jobs.redis.leases import DEFAULT_LEASE, Lease, new_token, parse_lease
+from jobs.redis.lua import CLOCK
 
 log = logging.getLogger("jobs")
 
@@ -75,6 +74,9 @@ redis.call('HSET', KEYS[1], 'probe_until', text(now + ARGV[2]))
 keep(KEYS[1], tonumber(ARGV[2]))
 return 1
 """
+_FREE = """
+if redis.call('HGET', KEYS[1], 'probe') == ARGV[1] then redis.call('HDEL', KEYS[1], 'probe', 'probe_until') end
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +110,10 @@ class Breaker:
         if not kinds or not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
             raise ConfigError(f"on={self.on!r:.60} must be an exception class, or a tuple of them.")
 
+    @property
+    def _terms(self) -> object:
+        return self.failures, self._cooldown
+
 
 class _Passage(NamedTuple):
     """A job that the breaker let through."""
@@ -118,30 +124,20 @@ class _Passage(NamedTuple):
     probe: Lease | None
 
 
-class CircuitBreaker(Middleware):
-    def __init__(self) -> None:
-        self._breakers: dict[str, tuple[Breaker, Scope]] = {}
+class CircuitBreaker(LimitGuard[Breaker]):
+    actor_options = {"breaker"}
 
-    @property
-    def actor_options(self) -> set[str]:
-        return {"breaker"}
-
-    def after_declare_actor(self, broker: dramatiq.Broker, actor: dramatiq.Actor[Any, Any]) -> None:
-        if (breaker := actor.options.get("breaker")) is None:
-            return
-        if not isinstance(breaker, Breaker):
-            raise ConfigError(
-                f'{actor.actor_name}: breaker takes a jobs.Breaker(failures=5, cooldown="30s").'
-            )
-        check_shared(actor.actor_name, breaker, self._breakers, lambda each: (each.failures, each._cooldown))
-        self._breakers[actor.actor_name] = breaker, Scope("breaker", breaker, actor)
+    def read(self, given: Any) -> Breaker:
+        if not isinstance(given, Breaker):
+            raise ConfigError('breaker takes a jobs.Breaker(failures=5, cooldown="30s").')
+        return given
 
     def admit(self, job: Job) -> Outcome | None:
-        store, (breaker, scope), token = self.broker.store, self._breakers[job.actor_name], new_token()
+        store, (breaker, scope), token = self.broker.store, self._limits[job.actor_name], new_token()
         key = scope.key(job)
         name = scope.redis_key(store, key)
         terms = token, _waiting_since(job), breaker._max_wait, breaker._cooldown
-        answer, *details = throttled.ask(store, _ASK, job, [name], *terms)
+        answer, *details = throttled.ask(self.broker, _ASK, job, [name], *terms)
         if answer == "wait":
             job.options[_SINCE] = float(details[1])
             return Defer(float(details[0]), "breaker")
@@ -150,7 +146,9 @@ class CircuitBreaker(Middleware):
             waited = format_duration(breaker._max_wait / 1000)
             return Dead("dependency", f"The breaker of {scope.owner} was open for {waited}: {details[0]}")
         label = f"the probe of {scope.owner}"
-        probe = Lease(store, _RENEW, name, token, _LEASE_MS, label).keep() if answer == "probe" else None
+        probe = Lease(store, name, label, _LEASE_MS, token, _RENEW).keep() if answer == "probe" else None
+        if probe is not None:
+            job.claim("probe", partial(probe.release, _FREE))
         job.state["breaker"] = _Passage(key, name, token, probe)
         return None
 
@@ -159,17 +157,17 @@ class CircuitBreaker(Middleware):
         if passage is not None:
             if passage.probe:
                 passage.probe.drop()
-            verdict = _verdict(job, outcome, self._breakers[job.actor_name][0])
+            verdict = _verdict(job, outcome, self._limits[job.actor_name][0])
             if verdict or passage.probe:
                 with suppress(RedisUnavailable):
                     self._tell(job, passage, verdict)
         return outcome
 
     def _tell(self, job: Job, passage: _Passage, verdict: str) -> None:
-        store, (breaker, scope) = self.broker.store, self._breakers[job.actor_name]
+        store, (breaker, scope) = self.broker.store, self._limits[job.actor_name]
         error = shorten(repr(job.error), 300) if verdict == "failure" else ""
         story = scope.owner, shorten(passage.key, 200), job.queue.name, error
-        keys = [passage.name, circuits.index(store)]
+        keys = [passage.name, breakers.index(store)]
         change = store.run(_TELL, keys, passage.token, verdict, breaker.failures, breaker._cooldown, *story)
         which = f"{scope.owner} for {story[1]!r}" if passage.key else scope.owner
         if change == "opened":

@@ -6,17 +6,14 @@ from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from typing import Any
 
-import dramatiq
-
-from jobs.errors import ConfigError
-from jobs.guards import throttled
-from jobs.guards.leases import DEFAULT_LEASE, Lease, new_token, parse_lease
-from jobs.guards.lua import CLOCK
-from jobs.guards.scopes import Scope, check_count, check_name, check_shared
-from jobs.hooks import Middleware
-from jobs.job import Job
-from jobs.keys import KeySpec
-from jobs.outcomes import Defer, Outcome
+from jobs.core.job import Job
+from jobs.core.keys import KeySpec
+from jobs.core.options import check_count
+from jobs.core.outcomes import Defer, Outcome
+from jobs.middleware.scopes import LimitGuard, check_name
+from jobs.redis import throttled
+from jobs.redis.leases import DEFAULT_LEASE, Lease, new_token, parse_lease
+from jobs.redis.lua import CLOCK
 
 # KEYS[2] holds each holder with the end of its lease. KEYS[3] has the time of the latest `start`, the `mean`
 # time that a slot is held, and the end of the `line`. Nobody can tell when a slot will be free, so waiting jobs
@@ -77,41 +74,30 @@ class Concurrency:
         check_name(self.name)
         object.__setattr__(self, "_millis", parse_lease(self.lease, "lease"))
 
+    @property
+    def _terms(self) -> object:
+        return self.limit
 
-class ConcurrencyLimit(Middleware):
+
+class ConcurrencyLimit(LimitGuard[Concurrency]):
+    actor_options = {"concurrency"}
     exclusive = True
 
-    def __init__(self) -> None:
-        self._limits: dict[str, tuple[Concurrency, Scope]] = {}
-
-    @property
-    def actor_options(self) -> set[str]:
-        return {"concurrency"}
-
-    def after_declare_actor(self, broker: dramatiq.Broker, actor: dramatiq.Actor[Any, Any]) -> None:
-        if (given := actor.options.get("concurrency")) is None:
-            return
-        try:
-            limit = given if isinstance(given, Concurrency) else Concurrency(given)
-        except ConfigError as error:
-            raise ConfigError(f"{actor.actor_name}: {error}") from None
-        check_shared(actor.actor_name, limit, self._limits, lambda each: each.limit)
-        self._limits[actor.actor_name] = limit, Scope("concurrency", limit, actor)
+    def read(self, given: Any) -> Concurrency:
+        return given if isinstance(given, Concurrency) else Concurrency(given)
 
     def admit(self, job: Job) -> Outcome | None:
         store, (limit, scope), token = self.broker.store, self._limits[job.actor_name], new_token()
         name = scope.redis_key(store, scope.key(job))
         pace = store.key("pace", name.partition(":")[2])
-        answer = throttled.ask(store, _TAKE, job, [name, pace], token, limit._millis, limit.limit)
+        answer = throttled.ask(self.broker, _TAKE, job, [name, pace], token, limit._millis, limit.limit)
         if answer != "run":
             return Defer(float(answer), "concurrency")
         label = f"a concurrency slot of {job.actor_name}"
-        job.state["concurrency"] = Lease(store, _RENEW, name, token, limit._millis, label).keep(), pace
+        lease = Lease(store, name, label, limit._millis, token, _RENEW).keep()
+        job.claim("concurrency", lambda: lease.release(_FREE, pace, job.duration * 1000))
         return None
 
     def conclude(self, job: Job, outcome: Outcome) -> Outcome:
-        """An abandoned job's code still runs, so it keeps the slot for as long as its process lives."""
-        if not job.abandoned and (held := job.state.pop("concurrency", None)):
-            lease, pace = held
-            lease.release(_FREE, pace, job.duration * 1000)
+        job.release("concurrency")  # The next job need not wait for this one's confirms.
         return outcome

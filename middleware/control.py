@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
-from uuid import UUID
 
-import dramatiq
 from dramatiq.middleware import Interrupt
 
-from jobs.errors import InvalidJob, RedisUnavailable
-from jobs.hooks import Middleware
-from jobs.inspection import controls, tracks
-from jobs.inspection.depths import find_queue
-from jobs.inspection.heartbeats import live_workers
-from jobs.job import Job
-from jobs.logs import about
-from jobs.outcomes import Defer, Done, Outcome
-from jobs.runtime import get_broker
+from jobs.client.hooks import Middleware
+from jobs.core.background import Periodic
+from jobs.core.errors import RedisUnavailable
+from jobs.core.job import Job
+from jobs.core.logs import about
+from jobs.core.outcomes import Defer, Done, Outcome
+from jobs.redis import controls
 
 if TYPE_CHECKING:
     from jobs.worker.process import Worker
@@ -30,47 +26,11 @@ log = logging.getLogger("jobs.worker")
 
 CANCELLED = Done("cancelled")
 _CLEAN_UP_SECONDS = 3.0  # After this, a cancelled job that still runs is past its time limit.
-_PAUSE_WAIT = 3.0
 _RELOAD_EVERY = 3600.0
 
 
 class Cancelled(Interrupt):
     """Raised in a running job that has been cancelled. `except Exception` does not catch it."""
-
-
-def cancel(message_id: str | UUID | dramatiq.Message[Any]) -> None:
-    """Drop a queued or delayed job when its turn comes, or interrupt a running one."""
-    store, message_id = get_broker().store, id_of(message_id)
-    controls.add_cancel(store, message_id)
-    tracks.write(store, message_id, over=tracks.WAITING, state="cancelled")
-
-
-def pause(queue: str) -> None:
-    """Have every worker stop starting a queue's jobs. It returns when they have, or after three seconds."""
-    broker = get_broker()
-    name = find_queue(broker, queue)
-    controls.set_paused(broker.store, name, True)
-    deadline = time.monotonic() + _PAUSE_WAIT
-    while time.monotonic() < deadline and any(
-        name in worker.queues and name not in worker.paused for worker in live_workers(broker.store)
-    ):
-        time.sleep(0.05)
-
-
-def resume(queue: str) -> None:
-    """Let a paused queue run again."""
-    broker, name = get_broker(), queue.strip()
-    if name not in controls.paused_queues(broker.store):
-        name = find_queue(broker, name)
-    controls.set_paused(broker.store, name, False)
-
-
-def id_of(given: object) -> str:
-    given = given.message_id if isinstance(given, dramatiq.Message) else given
-    text = str(given).strip()
-    if not isinstance(given, str | UUID) or not 0 < len(text) < 256 or not text.isprintable():
-        raise InvalidJob(f"{given!r:.80} is not a job's id. Pass the message_id of what send() returned.")
-    return text
 
 
 class Control(Middleware):
@@ -82,7 +42,7 @@ class Control(Middleware):
         self._position: str | None = None  # In the stream of changes. None if everything has to be read.
         self._loaded = 0.0
         self._dropped: deque[str] = deque()
-        self._ended = threading.Event()
+        self._follower: Periodic | None = None
 
     def wants(self, job: Job) -> bool:
         return job.id in self.cancelled or job.queue.name in self.paused
@@ -100,10 +60,12 @@ class Control(Middleware):
         except RedisUnavailable as error:
             log.warning("Jobs will run without regard to cancels and pauses until Redis is back. %s", error)
         finally:
-            threading.Thread(target=self._follow, args=[worker], name="jobs-control", daemon=True).start()
+            follow = partial(self._follow, worker)
+            self._follower = Periodic("control", follow, lambda: 0 if self._position else 0.5).start()
 
     def after_worker_shutdown(self, broker: Any, worker: Any) -> None:
-        self._ended.set()
+        if self._follower is not None:
+            self._follower.stop()
         with suppress(RedisUnavailable):
             self._retire()
 
@@ -111,20 +73,19 @@ class Control(Middleware):
         """Read the cancels and pauses now, where no worker process follows them."""
         self.paused = self._reload()
 
-    def forget(self) -> None:
-        """The servers are other ones from now on."""
+    def reset(self) -> None:
         self.cancelled, self.paused, self._position = set(), set(), None
 
     def _follow(self, worker: Worker) -> None:
-        while not self._ended.is_set():
-            try:
-                self._obey(worker, self._next(wait=1 if self._interrupt(worker) else 0.02))
-                self._retire()
-            except Exception as error:
-                if not isinstance(error, RedisUnavailable) and not self._ended.is_set():
-                    log.exception("Unexpected error in following cancels and pauses.")
-                self._position = None
-                self._ended.wait(0.5)
+        try:
+            self._obey(worker, self._next(wait=1 if self._interrupt(worker) else 0.02))
+            self._retire()
+        except Exception:
+            self._position = None
+            if (
+                self._follower is None or self._follower.running
+            ):  # A shutdown closes Redis under a waiting read.
+                raise
 
     def _next(self, wait: float) -> set[str]:
         """Take in new cancels, and return the queues that are paused."""

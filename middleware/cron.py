@@ -7,21 +7,20 @@ import inspect
 import json
 import logging
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import dramatiq
 
-from jobs.errors import ConfigError, Error
-from jobs.hooks import Middleware
-from jobs.schedule import Schedule
-from jobs.sending import capture
-from jobs.store import OUTAGES
-from jobs.transport import publish_all
+from jobs.client.hooks import Middleware
+from jobs.client.sender import capture
+from jobs.core.cron import Schedule
+from jobs.core.errors import ConfigError, Error
+from jobs.core.logs import OutageLog
+from jobs.redis.store import OUTAGES
 
 if TYPE_CHECKING:
-    from jobs.broker import Broker
-    from jobs.reports import Report
+    from jobs.app.broker import Broker
 
 log = logging.getLogger("jobs.cron")
 
@@ -63,7 +62,7 @@ class _Watch:
     cursor: int | None = None  # Every tick up to here is claimed.
     started: int = 0
     visit_at: float = 0.0
-    failing: bool = False
+    outage: OutageLog = field(default_factory=lambda: OutageLog(log, "Cron cannot send %s", "Cron is back."))
 
     @property
     def spec(self) -> str:
@@ -71,12 +70,10 @@ class _Watch:
 
 
 class Cron(Middleware):
+    actor_options = {"cron", "timezone"}
+
     def __init__(self) -> None:
         self._watches: dict[str, _Watch] = {}
-
-    @property
-    def actor_options(self) -> set[str]:
-        return {"cron", "timezone"}
 
     def after_declare_actor(self, broker: Broker, actor: dramatiq.Actor[Any, Any]) -> None:  # type: ignore[override]
         name, cron, zone = actor.actor_name, actor.options.get("cron"), actor.options.get("timezone")
@@ -92,8 +89,8 @@ class Cron(Middleware):
             ) from None
         self._watches[name] = _Watch(actor, Schedule(cron, zone, name))
 
-    def on_report(self, report: Report) -> None:
-        if not report.draining:
+    def each_second(self, draining: bool) -> None:
+        if not draining:
             self.send_due()
 
     def send_due(self) -> None:
@@ -104,19 +101,16 @@ class Cron(Middleware):
                 watch.started = watch.started or int(now)
                 try:
                     self._visit(watch)
-                    watch.failing = False
+                    watch.outage.note(None)
                 except (Error, *OUTAGES) as error:
-                    if not watch.failing:
-                        log.warning("Cron cannot send %s for now, and keeps trying. %s", name, error)
-                    watch.failing = True
+                    watch.outage.note(f"{name} for now, and keeps trying. {error}")
 
     def next_tick(self) -> float | None:
         """When `send_due` next has something to send."""
         known = [each.schedule.next_after(each.cursor) for each in self._watches.values() if each.cursor]
         return min(known, default=None)
 
-    def forget(self) -> None:
-        """Forget what was read from Redis, as a new process would have."""
+    def reset(self) -> None:
         self._watches = {name: _Watch(each.actor, each.schedule) for name, each in self._watches.items()}
 
     def _visit(self, watch: _Watch) -> None:
@@ -154,10 +148,7 @@ class Cron(Middleware):
                 broker.enqueue(
                     dataclasses.replace(message, message_id=str(tick_id), message_timestamp=tick * 1000)
                 )
-        publish_all(broker.transport, [send.parcel for send in sends], broker.settings.send_timeout)
-        for send in sends:
-            broker.catalog.mention(actor.queue_name, broker.work_queue(actor.queue_name).entries)
-            broker.sender.finish(send, None)
+        broker.sender.store(sends)
 
 
 def schedules(broker: Broker) -> list[dict[str, Any]]:

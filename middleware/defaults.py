@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import dramatiq
 from dramatiq.middleware import AgeLimit, Callbacks, Pipelines, Retries, ShutdownNotifications, TimeLimit
 from dramatiq.results import Results
 
-from jobs.broker import Broker
 from jobs.middleware.backpressure import Backpressure
 from jobs.middleware.breaker import CircuitBreaker
 from jobs.middleware.concurrency import ConcurrencyLimit
@@ -14,7 +15,6 @@ from jobs.middleware.control import Control
 from jobs.middleware.cron import Cron
 from jobs.middleware.expiry import Expiry
 from jobs.middleware.fan_in import FanIn
-from jobs.middleware.heartbeat import Heartbeat
 from jobs.middleware.idempotency import Idempotency
 from jobs.middleware.metrics import Metrics
 from jobs.middleware.ordering import Ordering
@@ -26,9 +26,12 @@ from jobs.middleware.sentry import Sentry
 from jobs.middleware.tracking import Tracking
 from jobs.middleware.unique import Unique
 
+if TYPE_CHECKING:
+    from jobs.app.broker import Broker
+
 
 def defaults(broker: Broker) -> list[dramatiq.Middleware]:
-    observers = [Sentry(), OpenTelemetry(), Metrics(), Heartbeat(), Tracking(), FanIn(), Cron()]
+    observers = [Sentry(), OpenTelemetry(), Metrics(), Tracking(), FanIn(), Cron()]
     fences = [Ordering(), Control(), Expiry(), PoisonFence()]
     guards = [CircuitBreaker(), Idempotency(), ConcurrencyLimit(), RateLimit(), Unique(), Backpressure()]
     from_dramatiq = [AgeLimit(), TimeLimit(), ShutdownNotifications(), Callbacks(), Pipelines(), Retries()]

@@ -7,10 +7,10 @@ from typing import Any
 import dramatiq
 from dramatiq.middleware import AgeLimit, SkipMessage
 
-from jobs.durations import format_duration
-from jobs.hooks import Middleware
-from jobs.job import Job
-from jobs.outcomes import Dead, Outcome
+from jobs.client.hooks import Middleware
+from jobs.core.durations import format_duration
+from jobs.core.job import Job
+from jobs.core.outcomes import Dead, Outcome
 
 
 class Expiry(Middleware):

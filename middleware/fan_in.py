@@ -1,34 +1,60 @@
 """Counts the members of a fan-out as they end, and sends its callback after the last.
 
-The roll is closed only once the callback is confirmed, and the member is acked only after that. So after a
-crash at any point, the member's next delivery finds the roll complete and open, and sends the callback.
+The state is closed only once the callback is confirmed, and the member is acked only after that. So after a
+crash at any point, the member's next delivery finds the state complete and open, and sends the callback.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dramatiq
 import msgspec
 
-from jobs import letters
-from jobs.arguments import to_wire
-from jobs.coordination.aggregators import Aggregator
-from jobs.coordination.fanning import send_callback
-from jobs.coordination.members import OPTION, Place
-from jobs.coordination.roll import DeadMember, Roll, Verdict
-from jobs.errors import Error
-from jobs.hooks import Middleware
-from jobs.job import Job
-from jobs.logs import about
-from jobs.outcomes import Dead, Done, Outcome
-from jobs.sending import Send, capture
-from jobs.transport import publish_all
+from jobs.client.hooks import Middleware
+from jobs.client.sender import Send, capture
+from jobs.core import envelope
+from jobs.core.arguments import encode_result, to_wire
+from jobs.core.errors import Error
+from jobs.core.job import Job
+from jobs.core.logs import about
+from jobs.core.outcomes import Dead, Done, Outcome
+from jobs.core.text import shorten
+from jobs.redis.fan_in import OPTION, DeadMember, FanInState, Place, Progress, Verdict
+
+if TYPE_CHECKING:
+    from jobs.app.broker import Broker
 
 log = logging.getLogger("jobs.job")
-MAX_RESULT_BYTES = 2**20
+MOST_DEAD_LISTED = 1000
 _MAX_ERROR = 300
+
+
+class Callback(msgspec.Struct):
+    """A fan-out's callback, as it waits in Redis."""
+
+    message: str
+    slot: str | None  # The parameter for the report. "*" is after the positional arguments.
+
+    def with_report(self, id: str, progress: Progress, dead: list[DeadMember]) -> dramatiq.Message[Any]:
+        message = envelope.decode(self.message.encode())
+        report = to_wire({"id": id, **vars(progress), "dead": dead})
+        if self.slot == "*":
+            return message.copy(args=(*message.args, report))
+        return message.copy(kwargs={**message.kwargs, self.slot: report}) if self.slot else message
+
+
+def send_callback(broker: Broker, state: FanInState) -> None:
+    stored, progress = state.callback(), state.progress()
+    if stored and progress:
+        callback = msgspec.json.decode(stored, type=Callback)
+        message = callback.with_report(state.id, progress, state.dead(MOST_DEAD_LISTED))
+        now = int(broker.clock() * 1000)  # For max_age, it is as old as its sending.
+        broker.enqueue(
+            dataclasses.replace(message, message_timestamp=now), delay=message.options.get("delay")
+        )
 
 
 class FanIn(Middleware):
@@ -40,10 +66,10 @@ class FanIn(Middleware):
     def conclude(self, job: Job, outcome: Outcome) -> Outcome:
         """A success is counted before its idempotency key is used up, or a crash would lose its result."""
         if isinstance(outcome, Done) and (place := _place(job.options)):
-            roll = self._roll(place)
-            if self._is_due(place, _count(job, outcome, place, roll)):
-                send_callback(self.broker, roll)
-                job.state[OPTION] = roll
+            state = self._state(place)
+            if self._is_due(place, _count(job, outcome, place, state)):
+                send_callback(self.broker, state)
+                job.state[OPTION] = state
         return outcome
 
     def commit(self, job: Job, outcome: Outcome) -> None:
@@ -51,8 +77,7 @@ class FanIn(Middleware):
         if isinstance(outcome, Done) and OPTION in job.state:
             job.state[OPTION].close(self.broker.settings.dead_retention)
         elif isinstance(outcome, Dead) and (place := _place(job.options)):
-            error = outcome.error or (letters.describe(job.error) if job.error else "")
-            self._bury(place, _dead(place, job.message, outcome.reason, error))
+            self._count_death(place, _dead(place, job.message, outcome.reason, job.error_text(outcome)))
 
     def wants_send(self, send: Send) -> bool:
         return OPTION in send.message.options
@@ -60,25 +85,18 @@ class FanIn(Middleware):
     def after_send(self, send: Send, error: Error | None) -> None:
         if send.status == "dropped" and (place := _place(send.message.options)):
             why = "An equal job was waiting, or its queue was sampling."
-            self._bury(place, _dead(place, send.message, "dropped", why))
+            self._count_death(place, _dead(place, send.message, "dropped", why))
 
-    def before_worker_shutdown(self, broker: dramatiq.Broker, worker: object) -> None:
-        for actor in broker.actors.values():
-            if isinstance(actor, Aggregator):
-                actor.hurry()
+    def _state(self, place: Place) -> FanInState:
+        return FanInState(self.broker.store, place.id)
 
-    def _roll(self, place: Place) -> Roll:
-        return Roll(self.broker.store, place.id)
-
-    def _bury(self, place: Place, member: DeadMember) -> None:
-        broker, roll = self.broker, self._roll(place)
-        if self._is_due(place, roll.died(member)):
+    def _count_death(self, place: Place, member: DeadMember) -> None:
+        broker, state = self.broker, self._state(place)
+        if self._is_due(place, state.died(member)):
             with capture() as sends:
-                send_callback(broker, roll)
-            publish_all(broker.transport, [send.parcel for send in sends], broker.settings.send_timeout)
-            for send in sends:
-                broker.sender.finish(send, None)
-            roll.close(broker.settings.dead_retention)
+                send_callback(broker, state)
+            broker.sender.store(sends)
+            state.close(broker.settings.dead_retention)
 
     @staticmethod
     def _is_due(place: Place, verdict: Verdict) -> bool:
@@ -95,29 +113,20 @@ def _place(options: dict[str, Any]) -> Place | None:
         return None
 
 
-def _count(job: Job, outcome: Done, place: Place, roll: Roll) -> Verdict:
+def _count(job: Job, outcome: Done, place: Place, state: FanInState) -> Verdict:
     if outcome.reason == "cancelled":
-        return roll.died(_dead(place, job.message, "cancelled", ""))
+        return state.died(_dead(place, job.message, "cancelled", ""))
     if job.options.get("pipe_target") and not outcome.reason:
-        return roll.passed(place.index, job.id)
+        return state.passed(place.index, job.id)
     try:
-        result = _encode(job.result)
-    except (TypeError, ValueError, RecursionError) as error:
+        result = encode_result(job.result)
+    except ValueError as error:
         if place.gather:
-            return roll.died(_dead(place, job.message, "result", f"The answer cannot be kept: {error}"))
+            return state.died(_dead(place, job.message, "result", f"The answer cannot be kept: {error}"))
         log.warning("The job succeeded, but its result cannot be kept: %s", error, extra=about(job))
-        result = _encode(None)
-    return roll.succeeded(place.index, result, job.id)
-
-
-def _encode(result: object) -> bytes:
-    encoded = msgspec.json.encode(to_wire(result))
-    if len(encoded) > MAX_RESULT_BYTES:
-        raise ValueError(f"it has {len(encoded):,} bytes, and the limit is {MAX_RESULT_BYTES:,}")
-    return encoded
+        result = encode_result(None)
+    return state.succeeded(place.index, result, job.id)
 
 
 def _dead(place: Place, message: dramatiq.Message[Any], reason: str, error: str) -> DeadMember:
-    return DeadMember(
-        place.index, message.message_id, message.actor_name, reason, letters.shorten(error, _MAX_ERROR)
-    )
+    return DeadMember(place.index, message.message_id, message.actor_name, reason, shorten(error, _MAX_ERROR))

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import dramatiq
 
-from jobs.durations import parse_duration
-from jobs.errors import ConfigError, InvalidJob
-from jobs.guards import throttled
-from jobs.guards.leases import DEFAULT_LEASE, Lease, new_token, parse_lease
-from jobs.guards.scopes import key_of, owner_of, short_name
-from jobs.hooks import Middleware
-from jobs.job import Job
-from jobs.keys import Key
-from jobs.outcomes import Defer, Done, Outcome
-from jobs.sending import Send
+from jobs.client.hooks import Middleware
+from jobs.client.sender import Send
+from jobs.core.durations import parse_duration
+from jobs.core.errors import ConfigError, InvalidJob
+from jobs.core.job import Job
+from jobs.core.keys import Key
+from jobs.core.outcomes import Defer, Done, Outcome
+from jobs.middleware.scopes import key_of, owner_of, short_name
+from jobs.redis import throttled
+from jobs.redis.leases import DEFAULT_LEASE, Lease, new_token, parse_lease
 
 DEFAULT_TTL = "24h"
 # Says that the key came from the template, so that a replay with other arguments gets another key.
@@ -35,16 +35,7 @@ end
 redis.call('SET', KEYS[2], token .. ' ' .. whole(now), 'PX', lease)
 return 'run'
 """
-_RENEW = """
-local holder = redis.call('GET', KEYS[1]) or ARGV[1]
-if string.sub(holder, 1, #ARGV[1]) ~= ARGV[1] then return 0 end
-redis.call('SET', KEYS[1], holder, 'PX', ARGV[2])
-return 1
-"""
 _SUCCEED = "redis.call('SET', KEYS[1], 'done', 'PX', ARGV[1])"
-_FREE = """
-if string.sub(redis.call('GET', KEYS[1]) or '', 1, #ARGV[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end
-"""
 
 
 class _Rules(NamedTuple):
@@ -57,14 +48,11 @@ class _Rules(NamedTuple):
 
 
 class Idempotency(Middleware):
+    actor_options = {"idempotency_key", "idempotency_ttl", "idempotency_lease"}
     exclusive = True
 
     def __init__(self) -> None:
         self._rules: dict[str, _Rules] = {}
-
-    @property
-    def actor_options(self) -> set[str]:
-        return {"idempotency_key", "idempotency_ttl", "idempotency_lease"}
 
     def after_declare_actor(self, broker: dramatiq.Broker, actor: dramatiq.Actor[Any, Any]) -> None:
         name, options = actor.actor_name, {k: v for k, v in actor.options.items() if v is not None}
@@ -99,14 +87,20 @@ class Idempotency(Middleware):
         else:
             key = job.options["idempotency_key"]
         name = store.key("idempotency", short_name(rules.owner, key))
-        answer = throttled.ask(store, _CLAIM, job, [name], token, rules.lease, random.random())
+        answer = throttled.ask(self.broker, _CLAIM, job, [name], token, rules.lease, random.random())
         if answer == "done":
             return Done("duplicate")
         if answer != "run":
             return Defer(float(answer), "idempotency")
         label = f"an idempotency key of {job.actor_name}"
-        job.state["idempotency"] = Lease(store, _RENEW, name, token, rules.lease, label).keep()
+        lease = job.state["idempotency"] = Lease(store, name, label, rules.lease, token).keep()
+        job.claim("idempotency", lambda: lease.release() if "idempotency" in job.state else None)
         return None
+
+    def conclude(self, job: Job, outcome: Outcome) -> Outcome:
+        if not isinstance(outcome, Done):
+            job.release("idempotency")  # Before a retry is published, which would find its own key taken.
+        return outcome
 
     def commit(self, job: Job, outcome: Outcome) -> None:
         lease: Lease | None = job.state.get("idempotency")
@@ -114,19 +108,6 @@ class Idempotency(Middleware):
             lease.drop()
             self.broker.store.run(_SUCCEED, [lease.key], self._rules[job.actor_name].ttl)
             del job.state["idempotency"]
-
-    def conclude(self, job: Job, outcome: Outcome) -> Outcome:
-        if not isinstance(outcome, Done):
-            self._free(job)  # Before a retry is published, which would otherwise find its own key taken.
-        return outcome
-
-    def observe(self, job: Job, outcome: Outcome) -> None:
-        self._free(job)
-
-    def _free(self, job: Job) -> None:
-        """An abandoned job's code still runs, so it keeps the key for as long as its process lives."""
-        if not job.abandoned and (lease := job.state.pop("idempotency", None)):
-            lease.release(_FREE)
 
 
 def _follows_template(options: dict[str, Any]) -> bool:

@@ -3,31 +3,37 @@
 from __future__ import annotations
 
 import atexit
-import logging
 import os
-import threading
 from collections import Counter
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from jobs.envelope import new_id
-from jobs.hooks import Middleware
+from jobs.client.hooks import Middleware
+from jobs.core.background import Periodic
+from jobs.core.counters import MOST_TOPICS, OTHER_TOPICS
+from jobs.core.envelope import new_id
 
 if TYPE_CHECKING:
-    from jobs.broker import Broker
-    from jobs.sending import Send
-    from jobs.store import Store
+    from jobs.app.broker import Broker
+    from jobs.client.sender import Send
+    from jobs.redis.store import Store
 
-log = logging.getLogger("jobs")
 
 _INTERVAL = 2.0
 _AT_EXIT = 0.5
 
-# A batch is known by its number, so one whose reply was lost is not added twice.
-_ADD = """
-if redis.call('GET', KEYS[2]) == ARGV[1] then return end
-redis.call('SET', KEYS[2], ARGV[1], 'EX', 3600)
-for i = 2, #ARGV, 2 do redis.call('HINCRBY', KEYS[1], ARGV[i], ARGV[i + 1]) end
+# KEYS: the sends, the unrouted topics, and this process's last batch, so that one whose reply was lost is not
+# added twice. ARGV: the batch's number, and then for each count its hash, its field and its increase.
+_ADD = f"""
+if redis.call('GET', KEYS[3]) == ARGV[1] then return end
+redis.call('SET', KEYS[3], ARGV[1], 'EX', 3600)
+for i = 2, #ARGV, 3 do
+  local hash, field = KEYS[tonumber(ARGV[i])], ARGV[i + 1]
+  if hash == KEYS[2] and redis.call('HEXISTS', hash, field) == 0 and redis.call('HLEN', hash) >= {MOST_TOPICS} then
+    field = '{OTHER_TOPICS}'
+  end
+  redis.call('HINCRBY', hash, field, ARGV[i + 2])
+end
 redis.call('EXPIRE', KEYS[1], 30 * 86400)
 """
 
@@ -36,6 +42,12 @@ def send_totals(store: Store) -> dict[tuple[str, str], int]:
     """By queue and result."""
     fields = store.call(lambda client: client.hgetall(store.key("sends")))
     return {tuple(name.split(" ", 1)): int(count) for name, count in fields.items()}
+
+
+def unrouted_totals(store: Store) -> dict[str, int]:
+    """How many events of each topic found no subscriber, the greatest first."""
+    found = store.call(lambda client: client.hgetall(store.key("unrouted")))
+    return dict(Counter({topic: int(total) for topic, total in found.items()}).most_common())
 
 
 class Metrics(Middleware):
@@ -63,39 +75,27 @@ class _Reporter:
         self._broker, self._servers = broker, broker.servers
         self._pid, self._id = os.getpid(), new_id()
         self._batched = self._totals()
-        self._batch = Counter[str]()
-        self._number = 0
-        self._ended = False
-        self._exiting = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="jobs-sends", daemon=True)
+        self._batch = Counter[tuple[int, str]]()
+        self._number, self._ended = 0, False
+        self._timer = Periodic("sends", self._flush, _INTERVAL, first=_INTERVAL)
 
     def is_current(self) -> bool:
         return self._broker.servers is self._servers and self._pid == os.getpid() and not self._ended
 
     def start(self) -> None:
-        atexit.register(self._exit)
+        atexit.register(self._timer.stop, _AT_EXIT)
         with suppress(RuntimeError):  # No thread starts while the interpreter shuts down.
-            self._thread.start()
+            self._timer.start()
 
-    def _exit(self) -> None:
-        if self._pid == os.getpid() and self._thread.is_alive():
-            self._exiting.set()
-            self._thread.join(_AT_EXIT)
-
-    def _run(self) -> None:
-        last = False
-        while not last:
-            last = self._exiting.wait(_INTERVAL)
-            if not self.is_current():
-                break
-            try:
-                self._flush()
-            except Exception as error:
-                log.debug("The count of sends was not stored: %s", error)
+    def stop(self) -> None:
         self._ended = True
-        atexit.unregister(self._exit)
+        self._timer.stop()
+        atexit.unregister(self._timer.stop)
 
     def _flush(self) -> None:
+        if not self.is_current():
+            self.stop()
+            return
         self._store_batch()  # One may be left from an outage.
         totals = self._totals()
         self._batch, self._batched, self._number = totals - self._batched, totals, self._number + 1
@@ -104,9 +104,12 @@ class _Reporter:
     def _store_batch(self) -> None:
         if self._batch:
             store = self._servers.store
-            pairs = [part for pair in self._batch.items() for part in pair]
-            store.run(_ADD, [store.key("sends"), store.key("sends", self._id)], self._number, *pairs)
+            keys = [store.key("sends"), store.key("unrouted"), store.key("sends", self._id)]
+            counts = [part for key, count in self._batch.items() for part in (*key, count)]
+            store.run(_ADD, keys, self._number, *counts)
             self._batch = Counter()
 
-    def _totals(self) -> Counter[str]:
-        return Counter({f"{queue} {result}": count for queue, result, count in self._broker.tallies.sends()})
+    def _totals(self) -> Counter[tuple[int, str]]:
+        counters = self._broker.counters
+        sends = {(1, f"{queue} {result}"): count for queue, result, count in counters.sends()}
+        return Counter(sends | {(2, topic): count for topic, count in counters.unrouted.copy().items()})

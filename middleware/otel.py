@@ -6,18 +6,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
-from jobs.hooks import Middleware
-from jobs.letters import describe
-from jobs.outcomes import Again, Dead, Outcome
+from jobs.client.hooks import Middleware
+from jobs.core.outcomes import Again, Dead, Outcome
+from jobs.core.queues import EventQueue, WorkQueue
+from jobs.core.text import describe
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, Tracer
 
-    from jobs.errors import Error
-    from jobs.job import Job
-    from jobs.sending import Send
+    from jobs.client.sender import Send
+    from jobs.core.errors import Error
+    from jobs.core.job import Job
 
 OPTION = "otel"
 
@@ -33,12 +33,11 @@ class OpenTelemetry(Middleware):
             return
         from opentelemetry import propagate, trace
 
-        message, names = send.message, self.broker.names
+        message = send.message
         if send.queue is None:
-            facts = self._facts("publish", "send", names.events, message.actor_name)
+            facts = self._facts("publish", "send", None, message.actor_name)
         else:
-            facts = self._facts("send", "send", names.work, send.queue.name)
-            facts["jobs.actor"] = message.actor_name
+            facts = self._facts("send", "send", send.queue, None) | {"jobs.actor": message.actor_name}
         facts["messaging.message.id"] = message.message_id
         span = tracer.start_span(_name(facts), kind=trace.SpanKind.PRODUCER, attributes=facts)
         send.state[OPTION], message.options[OPTION] = span, {}
@@ -83,35 +82,22 @@ class OpenTelemetry(Middleware):
 
     def _find_tracer(self) -> Tracer | None:
         if self._tracer is None and hasattr(trace := sys.modules.get("opentelemetry.trace"), "use_span"):
-            # Asking for the provider reads the environment, which is too slow to repeat for every job.
+            # Asking for the provider reads the environment, which is too slow to repeat for every job. Should
+            # this protected name go, we only ask more often.
             if not self._asked or getattr(trace, "_TRACER_PROVIDER", True) is not None:
                 self._tracer = _tracer_of(trace)
             self._asked = True
         return self._tracer
 
-    def _facts(self, operation: str, kind: str, exchange: str, key: str) -> dict[str, Any]:
-        """Two of these are being renamed by the conventions, so they have both names."""
-        server = urlsplit(self.broker.settings.broker_urls[0])
-        return {
-            **dict.fromkeys(("messaging.system", "messaging.system.name"), "rabbitmq"),
-            **dict.fromkeys(
-                ("messaging.rabbitmq.destination.routing_key", "rabbitmq.destination.routing_key"), key
-            ),
-            "messaging.operation.name": operation,
-            "messaging.operation.type": kind,
-            "messaging.destination.name": f"{exchange}:{key}",
-            "server.address": server.hostname,
-            "server.port": server.port or (5671 if server.scheme == "amqps" else 5672),
-        }
+    def _facts(self, operation: str, kind: str, queue: WorkQueue | None, topic: str | None) -> dict[str, Any]:
+        facts = self.broker.backend.span_attributes(queue, topic)
+        return facts | {"messaging.operation.name": operation, "messaging.operation.type": kind}
 
     def _job_facts(self, job: Job) -> dict[str, Any]:
-        names, (kind, _, group) = self.broker.names, job.queue.name.rpartition(":")
-        if kind in ("group", "broadcast"):
-            facts = self._facts("process", "process", names.events, job.args[0]["topic"])
-            facts["messaging.destination.name"] += f":{names.queue(job.queue.name)}"
-            facts["messaging.consumer.group.name"] = group
-        else:
-            facts = self._facts("process", "process", names.work, job.queue.name)
+        topic = job.args[0]["topic"] if isinstance(job.queue, EventQueue) else None
+        facts = self._facts("process", "process", job.queue, topic)
+        if topic:
+            facts["messaging.consumer.group.name"] = job.queue.name.partition(":")[2]
         return facts | {
             "messaging.message.id": job.id,
             "jobs.actor": job.actor_name,

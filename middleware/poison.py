@@ -13,18 +13,18 @@ from contextlib import suppress
 
 from dramatiq.middleware import TimeLimitExceeded
 
-from jobs.errors import RedisUnavailable
-from jobs.hooks import Middleware
-from jobs.job import Job
-from jobs.outcomes import Dead, Defer, Outcome
-from jobs.reports import Report
+from jobs.client.hooks import Middleware
+from jobs.core.errors import RedisUnavailable
+from jobs.core.job import Job
+from jobs.core.outcomes import Dead, Defer, Outcome
+from jobs.redis.leases import Lease, new_token
 
 TRIES_ALONE = 3
 _MARK_SECONDS = 7 * 86400
 _LEASE_MS = 3_000
 _OVERRAN = "overran"
 
-# KEYS: the mark, the job's lease, the host's lease. ARGV: tries, seconds of the mark, milliseconds of a lease.
+# KEYS: the mark, the job's lease, the host's lease. ARGV: tries, the mark's seconds, a lease's term and token.
 _RUN_ALONE = """
 if redis.call('EXISTS', KEYS[2], KEYS[3]) > 0 then return 'wait' end
 local mark = redis.call('GET', KEYS[1])
@@ -32,18 +32,14 @@ if mark == 'overran' then return mark end
 local deaths = tonumber(mark) or 0
 if deaths >= tonumber(ARGV[1]) then return 'dead' end
 redis.call('SET', KEYS[1], deaths + 1, 'EX', ARGV[2])
-redis.call('SET', KEYS[2], 1, 'PX', ARGV[3])
-redis.call('SET', KEYS[3], 1, 'PX', ARGV[3])
+redis.call('SET', KEYS[2], ARGV[4], 'PX', ARGV[3])
+redis.call('SET', KEYS[3], ARGV[4], 'PX', ARGV[3])
 return 'run'
 """
 _UNCOUNT = "if (tonumber(redis.call('GET', KEYS[1])) or 0) > 0 then redis.call('DECR', KEYS[1]) end"
-_RENEW = "for _, key in ipairs(KEYS) do redis.call('SET', key, 1, 'PX', ARGV[1]) end"
 
 
 class PoisonFence(Middleware):
-    def __init__(self) -> None:
-        self._leases: list[str] = []
-
     def wants(self, job: Job) -> bool:
         return job.delivery.redelivered or "quarantined" in job.options or "redelivered" in job.options
 
@@ -78,10 +74,6 @@ class PoisonFence(Middleware):
         if "poison" in job.state:
             self._clear(job)
 
-    def on_report(self, report: Report) -> None:
-        if leases := self._leases:
-            self.broker.store.run(_RENEW, leases, _LEASE_MS)
-
     def accuse(self, identities: Iterable[str], *, alone: bool) -> None:
         """These jobs were past their time limits in a process that no longer answered."""
         with suppress(RedisUnavailable):
@@ -102,21 +94,19 @@ class PoisonFence(Middleware):
         return "run" if found is None else _OVERRAN if found == _OVERRAN else "suspect"
 
     def _ask_alone(self, job: Job) -> str:
-        store = self.broker.store
-        leases = [store.key("alone", job.identity), store.key("alone-on", socket.gethostname())]
-        found: str = store.run(
-            _RUN_ALONE, [self._mark(job.identity), *leases], TRIES_ALONE, _MARK_SECONDS, _LEASE_MS
-        )
-        if found == "run":
-            self._leases = leases
+        store, token = self.broker.store, new_token()
+        keys = [store.key("alone", job.identity), store.key("alone-on", socket.gethostname())]
+        terms = TRIES_ALONE, _MARK_SECONDS, _LEASE_MS, token
+        found: str = store.run(_RUN_ALONE, [self._mark(job.identity), *keys], *terms)
+        for key in keys if found == "run" else ():
+            job.claim(key, Lease(store, key, "a turn to run alone", _LEASE_MS, token).keep().release)
         return found
 
     def _clear(self, job: Job, *, ran: bool = True) -> None:
         del job.state["poison"]
-        keys = [self._mark(job.identity)]
-        if job.alone:
-            keys, self._leases = keys + self._leases, []
+        store, key = self.broker.store, self._mark(job.identity)
         with suppress(RedisUnavailable):
             if job.alone and not ran:  # Its earlier deaths stand.
-                self.broker.store.run(_UNCOUNT, [keys.pop(0)])
-            self.broker.store.call(lambda client: client.delete(*keys))
+                store.run(_UNCOUNT, [key])
+            else:
+                store.call(lambda client: client.delete(key))

@@ -10,21 +10,19 @@ import math
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-import dramatiq
-
-from jobs.durations import MAX_DELAY
-from jobs.errors import ConfigError
-from jobs.guards import throttled
-from jobs.guards.rates import Pace, parse_rate
-from jobs.guards.scopes import Scope, check_count, check_name, check_shared
-from jobs.hooks import Middleware
-from jobs.job import Job
-from jobs.keys import KeySpec
-from jobs.ladder import TICK_MS
-from jobs.outcomes import Defer, Outcome
+from jobs.core.durations import MAX_DELAY
+from jobs.core.job import Job
+from jobs.core.keys import KeySpec
+from jobs.core.options import check_count
+from jobs.core.outcomes import Defer, Outcome
+from jobs.core.rates import Pace, parse_rate
+from jobs.middleware.scopes import LimitGuard, check_name
+from jobs.redis import throttled
 
 _TURN = "rate_turn"
-_SLACK_MS = TICK_MS + 25  # How much later than its turn a job may come back, and not hold up the next.
+_SLACK_MS = (
+    25  # With the step of delays: how much later than its turn a job may come back, and not hold up the next.
+)
 _STRICT_FROM_MS = 2_000  # Between turns this far apart, waiting out the lateness costs little.
 _NOW_MS = 5  # A turn this near is not worth a trip through the broker.
 
@@ -33,6 +31,7 @@ _NOW_MS = 5  # A turn this near is not worth a trip through the broker.
 _TAKE_TURN = f"""{throttled.HOLD}
 local interval, period, most = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
 local ahead, slack = tonumber(ARGV[6]), tonumber(ARGV[7])
+if slack > 0 then slack = slack + step end
 local turn, tries = tonumber(ARGV[8]), tonumber(ARGV[9])
 local function wait(time, turn, tries)
   return {{hold('rate_limit', math.min(time - now, {MAX_DELAY.total_seconds() * 1000})), text(turn), tries}}
@@ -80,39 +79,26 @@ class Rate:
     per: KeySpec | None = None
     burst: int = 1
     name: str | None = None
-    _pace: Pace = field(init=False, repr=False)
+    _terms: tuple[str, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_pace", parse_rate(self.rate, "rate_limit"))
+        pace = parse_rate(self.rate, "rate_limit")
         check_count(self.burst, "burst")
         check_name(self.name)
+        object.__setattr__(self, "_terms", _terms(pace, self.burst))
 
 
-class RateLimit(Middleware):
-    def __init__(self) -> None:
-        self._limits: dict[str, tuple[Rate, Scope]] = {}
-        self._terms: dict[str, list[str]] = {}
+class RateLimit(LimitGuard[Rate]):
+    actor_options = {"rate_limit"}
 
-    @property
-    def actor_options(self) -> set[str]:
-        return {"rate_limit"}
-
-    def after_declare_actor(self, broker: dramatiq.Broker, actor: dramatiq.Actor[Any, Any]) -> None:
-        if (given := actor.options.get("rate_limit")) is None:
-            return
-        try:
-            rate = given if isinstance(given, Rate) else Rate(given)
-        except ConfigError as error:
-            raise ConfigError(f"{actor.actor_name}: {error}") from None
-        check_shared(actor.actor_name, rate, self._limits, _terms)
-        self._limits[actor.actor_name] = rate, Scope("rate_limit", rate, actor)
-        self._terms[actor.actor_name] = _terms(rate)
+    def read(self, given: Any) -> Rate:
+        return given if isinstance(given, Rate) else Rate(given)
 
     def admit(self, job: Job) -> Outcome | None:
-        store, (_, scope) = self.broker.store, self._limits[job.actor_name]
+        store, (rate, scope) = self.broker.store, self._limits[job.actor_name]
         name = scope.redis_key(store, scope.key(job))
         keys = [name, store.key("starts", name.partition(":")[2])]
-        answer = throttled.ask(store, _TAKE_TURN, job, keys, *self._terms[job.actor_name], *_reservation(job))
+        answer = throttled.ask(self.broker, _TAKE_TURN, job, keys, *rate._terms, *_reservation(job))
         if answer == "run":
             job.options.pop(_TURN, None)
             return None
@@ -121,15 +107,13 @@ class RateLimit(Middleware):
         return Defer(max(float(seconds), 0.001), "rate_limit")
 
 
-def _terms(rate: Rate) -> list[str]:
+def _terms(pace: Pace, burst: int) -> tuple[str, ...]:
     """The script's arguments, in milliseconds."""
-    pace = rate._pace
     interval = pace.interval * 1000
-    ahead = max(rate.burst - 1, math.floor(_NOW_MS / interval)) * interval
+    ahead = max(burst - 1, math.floor(_NOW_MS / interval)) * interval
     slack = _SLACK_MS if interval < _STRICT_FROM_MS else 0
-    return [
-        f"{term:.12g}" for term in (interval, pace.period * 1000, pace.starts + rate.burst - 1, ahead, slack)
-    ]
+    terms = interval, pace.period * 1000, pace.starts + burst - 1, ahead, slack
+    return tuple(f"{term:.12g}" for term in terms)
 
 
 def _reservation(job: Job) -> tuple[float, int]:

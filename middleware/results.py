@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from dramatiq.results import ResultBackend
 from dramatiq.results.backends.redis import RedisBackend
 
-from jobs.arguments import to_wire
+from jobs.core.arguments import to_wire
 
 if TYPE_CHECKING:
-    from jobs.broker import Broker
+    from jobs.app.broker import Broker
 
 
 class RedisResults(ResultBackend):

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from jobs.hooks import Middleware
-from jobs.outcomes import Again, Dead, Done, Outcome
-from jobs.schedule import Schedule
+from jobs.client.hooks import Middleware
+from jobs.core.cron import Schedule
+from jobs.core.outcomes import Again, Dead, Done, Outcome
 
 if TYPE_CHECKING:
-    from jobs.job import Job
-    from jobs.sending import Send
+    from jobs.client.sender import Send
+    from jobs.core.job import Job
 
 OPTION = "_sentry_headers"  # Where Sentry's own Dramatiq integration has them, so traces outlast a migration.
 _ORIGIN = "auto.queue.jobs"
@@ -107,7 +107,7 @@ def _headers(job: Job) -> dict[str, str]:
 
 def _start_span(sdk: Any, job: Job) -> Any:
     facts = {
-        "messaging.system": "rabbitmq",
+        "messaging.system": job.plan.broker.backend.name.lower(),
         "messaging.destination.name": job.queue.name,
         "messaging.message.id": job.id,
         "messaging.message.retry.count": job.attempt - 1,

@@ -6,41 +6,28 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from uuid import UUID
 
 import dramatiq
-import msgspec
 
-from jobs import letters
-from jobs.arguments import to_wire
-from jobs.errors import ConfigError, Error, RedisUnavailable
-from jobs.hooks import Middleware
-from jobs.inspection import tracks
-from jobs.inspection.tracks import JobStatus
-from jobs.job import Job
-from jobs.middleware.control import id_of
-from jobs.outcomes import Again, Dead, Defer, Done, Outcome
-from jobs.reports import Report
-from jobs.runtime import get_broker
-from jobs.sending import Send
+from jobs.client.hooks import Middleware
+from jobs.client.sender import Send
+from jobs.core.arguments import encode_result
+from jobs.core.dead_letter import MAX_ERROR
+from jobs.core.errors import ConfigError, Error, RedisUnavailable
+from jobs.core.job import Job
+from jobs.core.outcomes import Again, Dead, Defer, Done, Outcome
+from jobs.core.text import shorten
+from jobs.redis import tracks
 
 log = logging.getLogger("jobs.worker")
-MAX_RESULT_BYTES = 2**20
 _UNFINISHED = ("none", "running", *tracks.WAITING)
 
 
-def lookup(message_id: str | UUID | dramatiq.Message[Any]) -> JobStatus | None:
-    """The state, progress and result of a job whose actor has `track=True`, or None if nothing is known."""
-    return tracks.read(get_broker().store, id_of(message_id))
-
-
 class Tracking(Middleware):
+    actor_options = {"track"}
+
     def __init__(self) -> None:
         self._running: set[Job] = set()
-
-    @property
-    def actor_options(self) -> set[str]:
-        return {"track"}
 
     def after_declare_actor(self, broker: Any, actor: dramatiq.Actor[Any, Any]) -> None:
         if not isinstance(value := actor.options.get("track"), bool | None):
@@ -70,7 +57,7 @@ class Tracking(Middleware):
         finally:
             self._running.discard(job)
 
-    def on_report(self, report: Report) -> None:
+    def each_second(self, draining: bool) -> None:
         """Progress is stored on this timer, so reporting it costs the job nothing."""
         for job in list(self._running):
             self._write(job, over=["running"], **_progress(job))
@@ -79,7 +66,7 @@ class Tracking(Middleware):
         """A wait is noted before the job is published again, as another worker may start it at once."""
         self._running.discard(job)
         if isinstance(outcome, Again):
-            fields = {"state": "retrying", "error": _error(job), **_attempt(job)}
+            fields = {"state": "retrying", "error": job.error_text(outcome), **_attempt(job)}
             self._write(job, over=_UNFINISHED, due_in=outcome.after, **fields)
         elif isinstance(outcome, Defer):
             self._write(job, over=_UNFINISHED, due_in=outcome.after, state="delayed", **_attempt(job))
@@ -87,7 +74,7 @@ class Tracking(Middleware):
 
     def commit(self, job: Job, outcome: Outcome) -> None:
         if isinstance(outcome, Dead):
-            self._write(job, state="dead", error=_error(job, outcome.error), **_attempt(job))
+            self._write(job, state="dead", error=job.error_text(outcome), **_attempt(job))
         elif isinstance(outcome, Done) and outcome.reason:
             state = "cancelled" if outcome.reason == "cancelled" else "skipped"
             self._write(job, over=_UNFINISHED, state=state, **_attempt(job))
@@ -104,21 +91,13 @@ def _attempt(job: Job) -> dict[str, Any]:
 
 def _progress(job: Job) -> dict[str, Any]:
     fraction, note = job.last_progress or ("", "")
-    return {"progress": fraction, "note": letters.shorten(note, 500)}
-
-
-def _error(job: Job, text: str = "") -> str:
-    return letters.shorten(text or (letters.describe(job.error) if job.error else ""), letters.MAX_ERROR)
+    return {"progress": fraction, "note": shorten(note, 500)}
 
 
 def _result(job: Job) -> dict[str, Any]:
     """A result that cannot be kept does not undo the job's work."""
     try:
-        encoded = msgspec.json.encode(to_wire(job.result))
-        if len(encoded) <= MAX_RESULT_BYTES:
-            return {"result": encoded, "error": ""}
-        problem = f"it has {len(encoded):,} bytes, and the limit is {MAX_RESULT_BYTES:,}"
-    except (TypeError, ValueError, RecursionError) as error:
-        problem = f"JSON cannot encode {error}"
-    log.warning("The result of the job %s was not kept: %s.", job.id, problem)
-    return {"result": "null", "error": _error(job, f"The result was not kept: {problem}.")}
+        return {"result": encode_result(job.result), "error": ""}
+    except ValueError as problem:
+        log.warning("The result of the job %s was not kept: %s.", job.id, problem)
+        return {"result": "null", "error": shorten(f"The result was not kept: {problem}.", MAX_ERROR)}

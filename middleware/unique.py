@@ -14,14 +14,14 @@ from typing import Any
 
 import dramatiq
 
-from jobs.batches import open_batch
-from jobs.errors import Error, RedisUnavailable
-from jobs.guards.scopes import key_of, owner_of, short_name
-from jobs.hooks import Middleware
-from jobs.job import Job
-from jobs.keys import Key
-from jobs.outcomes import Dead, Done, Outcome
-from jobs.sending import Send
+from jobs.client.bulk import open_bulk
+from jobs.client.hooks import Middleware
+from jobs.client.sender import Send
+from jobs.core.errors import Error, RedisUnavailable
+from jobs.core.job import Job
+from jobs.core.keys import Key
+from jobs.core.outcomes import Dead, Done, Outcome
+from jobs.middleware.scopes import key_of, owner_of, short_name
 
 log = logging.getLogger("jobs")
 
@@ -52,14 +52,11 @@ if redis.call('HGET', KEYS[1], 'waiting') == ARGV[1] then redis.call('HDEL', KEY
 
 
 class Unique(Middleware):
+    actor_options = {"unique"}
     without_actor = True
 
     def __init__(self) -> None:
         self._keys: dict[str, Key] = {}
-
-    @property
-    def actor_options(self) -> set[str]:
-        return {"unique"}
 
     def after_declare_actor(self, broker: dramatiq.Broker, actor: dramatiq.Actor[Any, Any]) -> None:
         if (spec := actor.options.get("unique")) is not None:
@@ -78,11 +75,11 @@ class Unique(Middleware):
         return _OPTION in send.message.options and not send.follow_up
 
     def admit_send(self, send: Send) -> bool:
-        batch = open_batch()
+        bulk = open_bulk()
         try:
-            answer = self._note(send, patient=batch is not None)
-            if batch is not None and answer[0] == "unconfirmed":  # Most likely by this very batch.
-                batch.wait()
+            answer = self._note(send, patient=bulk is not None)
+            if bulk is not None and answer[0] == "unconfirmed":  # Most likely by this very bulk.
+                bulk.wait()
                 answer = self._note(send, patient=False)
         except RedisUnavailable as error:
             log.debug("Sending without looking for an equal job. %s", error)

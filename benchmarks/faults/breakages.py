@@ -9,7 +9,7 @@ from benchmarks.faults.rig import WORKERS, Rig
 from support.proxy import Proxy
 
 Fault = Callable[[Rig, Random], str]
-# A work queue, a partition and a level of the delay ladder that the load passes through.
+# A work queue, a partition and a level of the delay queues that the load passes through.
 _QUEUES = (".plain", ".ordered:partition.0", ":delay.2")
 
 

@@ -6,22 +6,22 @@ from typing import Any
 
 
 def early_ack() -> None:
-    from jobs.rabbitmq.acks import Ledger
+    from jobs.backends.rabbitmq.acks import Unacked
 
-    lend = Ledger.lend
+    receive = Unacked.receive
 
-    def lend_and_ack(*arguments: Any) -> Any:
-        loan = lend(*arguments)
-        loan.ack()
-        return loan
+    def receive_and_ack(*arguments: Any) -> Any:
+        delivery = receive(*arguments)
+        delivery.complete()
+        return delivery
 
-    Ledger.lend = lend_and_ack
+    Unacked.receive = receive_and_ack
 
 
 def no_order() -> None:
-    from jobs.worker.lanes import Lanes
+    from jobs.execution.ordering import OrderedJobs
 
-    Lanes._key = lambda lanes, job: job
+    OrderedJobs._key = lambda ordering, job: job
 
 
 def no_inbox() -> None:

@@ -15,7 +15,7 @@ from benchmarks.publishing import DOCS, RESULTS, commit, conditions, number, rew
 from benchmarks.race.track import STEP, Figures, open_track
 from benchmarks.sizing.costs import Case, flowing, resting
 
-# 990 ms is 8 ticks of the delay ladder, and 1,865 ms is 15: one bit set, and four.
+# 990 ms is 8 ticks of the delay queues, and 1,865 ms is 15: one bit set, and four.
 FLOWING = {
     "plain": Case("A small job, sent in bulk", 20_000),
     "single": Case("A small job, sent singly at 200/s", 300, rate=200),

@@ -81,7 +81,7 @@ def send(app: ModuleType, setup: dict[str, Any], start: int, stop: int, rate: fl
             app.send(number)
     else:
         app.send(start)  # It connects and declares.
-        # The ladder gets what is left of a delay, so a job that queues up here would take other hops.
+        # The delay queues get what is left of a delay, so a job that queues up here would take other hops.
         step = 100 if "delay" in setup else stop - start
         for first in range(start + 1, stop, step):
             with jobs.bulk():

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from jobs.store import Store
+from jobs.redis.store import Store
 
 LENGTH = 200
 _RETENTION = 14 * 86400

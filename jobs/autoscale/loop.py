@@ -2,6 +2,8 @@
 
 import logging
 import math
+import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,12 +14,12 @@ from prometheus_client.registry import Collector
 
 from jobs import inspection
 from jobs.autoscale import journal
-from jobs.autoscale.lease import Lease
 from jobs.autoscale.observer import Observer, View
 from jobs.autoscale.readings import Decision, Policy
 from jobs.autoscale.targets.base import Target, TargetError
-from jobs.errors import Error, RedisUnavailable
-from jobs.store import Store
+from jobs.core.errors import Error, RedisUnavailable
+from jobs.redis.leases import Lease, new_token
+from jobs.redis.store import Store
 
 log = logging.getLogger("jobs.autoscale")
 
@@ -42,7 +44,8 @@ class Autoscaler(Collector):
     ) -> None:
         self._target, self._policy, self._observer, self._read = target, policy, observer, read
         self._store, self._interval, self._dry_run = store, interval, dry_run
-        self._lease = Lease(store, target.name)
+        me = self._holder = f"{socket.gethostname()}:{os.getpid()}:{new_token()[:8]}"
+        self._lease = Lease(store, store.key("autoscale", "lease", target.name), target.name, token=me)
         self._lease_seconds = _LEASE_TICKS * interval + _LEASE_MARGIN
         self._leading: bool | None = None
         self._count: int | None = None
@@ -61,7 +64,7 @@ class Autoscaler(Collector):
                 self._tick()
                 stop.wait(self._ticked_at + self._interval - time.monotonic())
         finally:
-            with suppress(RedisUnavailable):
+            if self._leading and not self._dry_run:
                 self._lease.release()
             self._target.close()
 
@@ -103,14 +106,17 @@ class Autoscaler(Collector):
             self._problem = None
 
     def _lead(self, seconds: float) -> bool:
-        leading = self._dry_run or self._lease.hold(seconds)
+        if not self._dry_run:
+            self._lease.millis = round(seconds * 1000)
+            self._holder = self._lease.take()
+        leading = self._holder == self._lease.token
         if leading != self._leading:
             self._leading, self._count, self._wanted, self._last_logged = leading, None, None, None
             self._policy.interrupt()
             if leading:
                 log.info("%s %s", "Dry run for" if self._dry_run else "In charge of", self._target.name)
             else:
-                log.info("Standing by: %s is in charge of %s", self._lease.holder, self._target.name)
+                log.info("Standing by: %s is in charge of %s", self._holder, self._target.name)
                 self._target.stand_down()
         return leading
 

@@ -8,7 +8,7 @@ from jobs import inspection
 from jobs.autoscale.readings import QueueLoad, Reading
 from jobs.autoscale.targets.base import Worker
 from jobs.autoscale.window import Peak
-from jobs.errors import RedisUnavailable
+from jobs.core.errors import RedisUnavailable
 
 _MEMORY = 600.0
 """Seconds for which what the last workers showed still counts."""

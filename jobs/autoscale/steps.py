@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from jobs.autoscale.readings import Bounds, Decision, Reading
 from jobs.autoscale.window import Peak
-from jobs.errors import ConfigError
+from jobs.core.errors import ConfigError
 
 DEFAULT_TABLE = "100:2,500:5,1000:10,5000:20,*:50"
 

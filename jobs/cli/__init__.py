@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from jobs.errors import Error
-from jobs.logs import printable
+from jobs.core.errors import Error
+from jobs.core.logs import printable
 
 COMMANDS = {
     "worker": "Run jobs.",
@@ -26,8 +26,8 @@ COMMANDS = {
     "pause": "Stop all workers from taking a queue's jobs.",
     "resume": "Let a paused queue run again.",
     "purge": "Delete the waiting jobs of a queue.",
-    "declare": "Create the queues and bindings.",
-    "topology": "Show groups and bindings, and prune stale ones.",
+    "declare": "Create the queues and subscriptions.",
+    "topology": "Show who subscribes to what, and prune what is stale.",
     "relay": "Publish what the outbox holds.",
     "migrate": "Move messages over from another framework.",
 }
@@ -38,7 +38,9 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_module(f"jobs.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+        if cmd_name in ("cancel", "pause", "resume"):
+            return getattr(import_module(".control", __name__), f"{cmd_name}_command")  # type: ignore[no-any-return]
+        return import_module(f".{cmd_name}", __name__).command if cmd_name in COMMANDS else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -14,7 +14,9 @@ from typing import Any
 
 import click
 
-from jobs import declaring, inspection, loader, logs
+from jobs import inspection
+from jobs.app import loader
+from jobs.app.broker import Broker
 from jobs.autoscale.loop import Autoscaler
 from jobs.autoscale.observer import Observer
 from jobs.autoscale.readings import Bounds, Policy
@@ -25,12 +27,12 @@ from jobs.autoscale.targets.heroku import API_URL, Heroku
 from jobs.autoscale.targets.local import Local
 from jobs.autoscale.targets.supervisor import Supervisor
 from jobs.autoscale.waiting import WaitPolicy
-from jobs.broker import Broker
 from jobs.cli import values, worker
-from jobs.errors import ConfigError
+from jobs.core import logs
+from jobs.core.errors import ConfigError
+from jobs.core.queues import Broadcast, check_queue_name
 from jobs.monitoring.queues import QueueMetrics
 from jobs.monitoring.server import listen, parse_address
-from jobs.names import check_queue_name
 
 _DEFAULT_MAXIMUM = 10
 _LOG_OPTIONS = ("log_level", "log_format")
@@ -114,20 +116,11 @@ def _policy(given: SimpleNamespace, target: Target) -> Policy:
 def _queue_names(broker: Broker, given: list[str] | None) -> list[str] | None:
     """None stands for all the queues of the namespace, whichever they are at each reading."""
     if broker.actors:
-        chosen = declaring.choose(broker, given or ())
-        return [queue.name for queue in chosen if not declaring.is_private(queue)]
+        chosen = broker.served(given or ())
+        return [queue.name for queue in chosen if not isinstance(queue, Broadcast)]
     for name in given or ():
         check_queue_name(name.removeprefix("group:"))
     return given
-
-
-def _limited(broker: Broker) -> set[str]:
-    actors = broker.actors.values()
-    return {
-        each.queue_name
-        for each in actors
-        if each.options.get("rate_limit") or each.options.get("concurrency")
-    }
 
 
 def _stop_on_signal() -> threading.Event:
@@ -189,7 +182,7 @@ def command(**options: Any) -> None:
     autoscaler = Autoscaler(
         target,
         policy,
-        Observer(given.processes * given.threads, given.grace, target.owns, _limited(broker)),
+        Observer(given.processes * given.threads, given.grace, target.owns, broker.limited_queues()),
         partial(inspection.snapshot, names),
         broker.store,
         interval=given.interval,

@@ -6,9 +6,10 @@ from importlib.util import find_spec
 
 import click
 
-from jobs import loader, logs
+from jobs.app import loader
+from jobs.core import logs
+from jobs.core.errors import ConfigError
 from jobs.dashboard.mounting import NEEDS_EXTRA
-from jobs.errors import ConfigError
 from jobs.monitoring.server import parse_address
 
 

@@ -11,14 +11,15 @@ from typing import IO, Any, TypeVar
 
 import click
 
-from jobs import dead, loader
+from jobs import dead
+from jobs.app import loader
 from jobs.cli.terminal import console, echo_json, one_line, progress_shown, table
-from jobs.cli.values import json_value
+from jobs.cli.values import json_array, json_object
+from jobs.core.durations import format_duration
+from jobs.core.errors import ConfigError
+from jobs.core.logs import printable
+from jobs.core.text import plural
 from jobs.dead.selection import Selection
-from jobs.durations import format_duration
-from jobs.errors import ConfigError
-from jobs.logs import printable
-from jobs.wording import plural
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ids = tuple[str, ...] | None
@@ -96,18 +97,8 @@ def show(letter_id: str, queue: str | None, as_json: bool) -> None:
 
 @command.command()
 @_taking(_FILTERS + _ACTING)
-@click.option(
-    "--args",
-    metavar="JSON",
-    type=lambda text: json_value(text, list),
-    help="New positional arguments: an array.",
-)
-@click.option(
-    "--kwargs",
-    metavar="JSON",
-    type=lambda text: json_value(text, dict),
-    help="New keyword arguments: an object.",
-)
+@click.option("--args", metavar="JSON", type=json_array, help="New positional arguments: an array.")
+@click.option("--kwargs", metavar="JSON", type=json_object, help="New keyword arguments: an object.")
 @click.option("--rate", metavar="RATE", help="No faster than this, such as 50/s.")
 def replay(ids: Ids, everything: bool, yes: bool, dry_run: bool, **options: Any) -> None:
     """Send letters back to their queues, with their attempts reset."""

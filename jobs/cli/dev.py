@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import click
 
-from jobs import loader
+from jobs.app import loader
 from jobs.dev import session
 
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import cast
 
 import click
 from msgspec.structs import replace
 
-from jobs import declaring, inspection, loader
-from jobs.broker import Broker
+from jobs import inspection
+from jobs.app import loader
+from jobs.app.broker import Broker
 from jobs.cli.terminal import echo_json, one_line
-from jobs.errors import Error
-from jobs.inspection import Finding, checks, depths
-from jobs.rabbitmq.transport import RabbitTransport
-from jobs.wording import plural
-from jobs.worker.plans import Plan
+from jobs.core.errors import Error
+from jobs.core.queues import Broadcast
+from jobs.core.text import plural
+from jobs.execution.plans import Plan
+from jobs.inspection import Finding, checks
 
 
 @click.command("doctor")
@@ -27,7 +27,7 @@ def command(modules: tuple[str, ...], as_json: bool) -> None:
     The exit status is 1 if there is a problem. Notes do not count.
     """
     broker = loader.load(modules)
-    found = [*_on_rabbitmq(broker), *checks.redis_server(broker.store)]
+    found = [*_on_broker(broker), *checks.redis_server(broker.store)]
     findings = sorted(found, key=lambda finding: finding.level != "problem")
     problems = sum(finding.level == "problem" for finding in findings)
     if as_json:
@@ -41,19 +41,18 @@ def command(modules: tuple[str, ...], as_json: bool) -> None:
         raise click.exceptions.Exit(1)
 
 
-def _on_rabbitmq(broker: Broker) -> Iterator[Finding]:
-    transport = cast(RabbitTransport, broker.transport)
-    declared = {name for name, queue in broker.queues.items() if not declaring.is_private(queue)}
+def _on_broker(broker: Broker) -> Iterator[Finding]:
+    declared = {name for name, queue in broker.queues.items() if not isinstance(queue, Broadcast)}
     try:
-        snapshot = inspection.snapshot(sorted(declared | depths.known_queues(broker).keys()))
+        snapshot = inspection.snapshot(sorted(declared | broker.backend.queues().keys()))
     except Error as error:
         yield Finding("problem", "broker", str(error))
         return
     snapshot = replace(snapshot, queues=[q for q in snapshot.queues if q.exists or q.name in declared])
     if not snapshot.queues:
-        text = f"The namespace {broker.names.namespace!r} has no queues yet. Is JOBS_NAMESPACE right?"
+        text = f"The namespace {broker.settings.namespace!r} has no queues yet. Is JOBS_NAMESPACE right?"
         yield Finding("note", "undeclared", text)
-    yield from checks.publishing(transport, broker.names, broker.settings.send_timeout)
+    yield from broker.backend.check()
     # Redis has a check of its own.
     yield from (finding for finding in inspection.diagnose(snapshot) if finding.code != "redis")
     spans = {
@@ -61,4 +60,4 @@ def _on_rabbitmq(broker: Broker) -> Iterator[Finding]:
         for name, actor in broker.actors.items()
     }
     spans["The setting longest_hold"] = broker.settings.longest_hold
-    yield from checks.consumer_timeout(transport.version, spans)
+    yield from broker.backend.check_holds(spans)

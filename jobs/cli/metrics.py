@@ -9,7 +9,8 @@ import threading
 import click
 from prometheus_client import CollectorRegistry, generate_latest
 
-from jobs import loader, logs
+from jobs.app import loader
+from jobs.core import logs
 from jobs.monitoring.queues import QueueMetrics
 from jobs.monitoring.server import listen
 

@@ -10,13 +10,13 @@ from dataclasses import asdict
 
 import click
 
-from jobs import loader
-from jobs.broker import Broker
+from jobs.app import loader
+from jobs.app.broker import Broker
 from jobs.cli import values
-from jobs.errors import ConfigError
+from jobs.core.errors import ConfigError
+from jobs.core.queues import check_queue_name
 from jobs.migration import moving
 from jobs.migration.sources import DEAD, DELAYED, Source, open_source
-from jobs.names import check_queue_name
 
 
 @click.group("migrate")

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from jobs import loader
+from jobs.app import loader
 from jobs.cli import values
 from jobs.events.publishing import outgoing
 
@@ -44,5 +44,5 @@ def command(
     send = outgoing(topic, attributes=(attributes or {}) | dict(attribute), **options)
     broker.sender.send(send)
     click.echo(send.event.id)
-    if send.parcel.unrouted:
+    if send.outgoing.unrouted:
         click.echo("Nobody subscribes to this event. See: jobsctl topology", err=True)

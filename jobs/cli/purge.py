@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import click
 
-from jobs import loader
-from jobs.errors import ConfigError
-from jobs.hooks import Middleware
-from jobs.settings import suggest
+from jobs.app import loader
+from jobs.client.hooks import Middleware
+from jobs.core.errors import ConfigError
+from jobs.core.queues import queue_named
+from jobs.core.text import suggest
 
 
 @click.command("purge")
@@ -16,19 +17,16 @@ from jobs.settings import suggest
 def command(queue: str, yes: bool) -> None:
     """Delete the jobs that are ready in QUEUE. Running, delayed and dead ones stay."""
     broker, queue = loader.load(discover=False), queue.strip()
-    known, names = broker.catalog.queues(), broker.names
-    partitions = [names.partition(queue, index) for index in range(known.get(queue, 0))]
-    sources = [names.queue(queue), names.urgent(queue), *partitions]
-    depths = [] if queue.endswith(":dead") or len(queue) > 150 else broker.transport.depths(sources)
-    if not any(depths):
+    known = broker.backend.queues()
+    found = queue_named(queue, known.get(queue, 0))
+    if queue.endswith(":dead") or len(queue) > 150 or not (depth := broker.backend.depths([found])[0]):
+        namespace = broker.settings.namespace
         raise ConfigError(
-            f"There is no queue {queue!r} in the namespace {names.namespace!r}.{suggest(queue, known)}"
+            f"There is no queue {queue!r} in the namespace {namespace!r}.{suggest(queue, known)}"
         )
     if not yes:
-        click.confirm(
-            f"Delete {sum(depth.ready for depth in depths if depth):,} jobs from {queue}?", abort=True
-        )
-    deleted = sum(broker.transport.purge(source) for source in sources)
+        click.confirm(f"Delete {depth.ready:,} jobs from {queue}?", abort=True)
+    deleted = broker.backend.purge(found)
     for each in broker.middleware:
         if isinstance(each, Middleware):
             each.after_purge(queue)

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import signal
 from contextlib import ExitStack, closing
-from pkgutil import resolve_name
 
 import click
 
-from jobs import loader, logs
-from jobs.broker import Broker
+from jobs.app import loader
+from jobs.app.broker import Broker
 from jobs.cli import values
-from jobs.errors import ConfigError, Error
+from jobs.core import logs
+from jobs.core.errors import ConfigError, Error
 from jobs.monitoring.server import listen
-from jobs.outbox.database import Database
+from jobs.outbox.database import Database, OutboxWriter
 from jobs.outbox.monitor import RelayMetrics
 from jobs.outbox.relay import Relay
-from jobs.outbox.writer import OutboxWriter
 
 
 @click.command("relay")
@@ -70,10 +69,10 @@ def _run_once(relay: Relay) -> None:
 
 def _at(url: str) -> Database:
     try:
-        database: Database = resolve_name("jobs.contrib.sqlalchemy.database:EngineDatabase").at(url)
+        from jobs.outbox.sqlalchemy.database import EngineDatabase
     except ImportError:
         raise ConfigError("--database needs SQLAlchemy. Install jobs with its 'sqlalchemy' extra.") from None
-    return database
+    return EngineDatabase.at(url)
 
 
 def _configured(broker: Broker) -> Database:

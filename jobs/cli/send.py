@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from jobs import actors, loader
+from jobs.app import actors, loader
 from jobs.cli import values
 
 
@@ -14,12 +14,7 @@ from jobs.cli import values
 @click.argument("actor")
 @click.argument("arguments", nargs=-1, metavar="[JSON]...", type=values.json_value)
 @click.option("--args", type=values.json_array, metavar="JSON", help="The arguments, as one array.")
-@click.option(
-    "--kwargs",
-    type=values.json_object,
-    metavar="JSON",
-    help="The named ones, as an object.",
-)
+@click.option("--kwargs", type=values.json_object, metavar="JSON", help="The named ones, as an object.")
 @click.option("--queue", "queue_name", metavar="NAME", show_default="default")
 @click.option("--delay", metavar="TIME", help="Such as 90s or 2h.")
 @click.option("--priority", type=int, help="A negative one overtakes the backlog.")

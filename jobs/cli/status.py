@@ -11,13 +11,14 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from jobs import inspection, loader
+from jobs import inspection
+from jobs.app import loader
 from jobs.cli.terminal import console, echo_json, table
-from jobs.durations import format_duration
-from jobs.errors import BrokerUnavailable
+from jobs.core.durations import format_duration
+from jobs.core.errors import BrokerUnavailable
+from jobs.core.logs import printable
+from jobs.core.text import plural
 from jobs.inspection import QueueStatus, Snapshot, Worker
-from jobs.logs import printable
-from jobs.wording import plural
 
 _REFRESH = 1.0
 

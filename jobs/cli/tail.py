@@ -12,8 +12,9 @@ from typing import Any
 
 import click
 
-from jobs import loader, logs
+from jobs.app import loader
 from jobs.cli import values
+from jobs.core import logs
 from jobs.events import Event, listen
 
 

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from jobs.logs import printable
+from jobs.core.logs import printable
 
 _WIDTH_OF_A_PIPE = 400
 _LINE_EVERY = 2.0

@@ -10,12 +10,14 @@ from typing import Any
 
 import click
 
-from jobs import loader
-from jobs.errors import ConfigError, RedisUnavailable
-from jobs.events import report
-from jobs.events.groups import GROUP
-from jobs.logs import printable
-from jobs.settings import suggest
+from jobs.app import loader
+from jobs.backends.rabbitmq import bindings
+from jobs.backends.rabbitmq.backend import RabbitMQBackend
+from jobs.core.errors import ConfigError, RedisUnavailable
+from jobs.core.logs import printable
+from jobs.core.queues import GROUP
+from jobs.core.text import suggest
+from jobs.middleware.metrics import unrouted_totals
 
 _TOPICS_SHOWN = 10
 
@@ -32,7 +34,9 @@ def command(modules: tuple[str, ...], prune: bool, remove: tuple[str, ...], as_j
     worker that started last decides.
     """
     broker = loader.load(modules)
-    found = report.survey(broker, by_code=True)
+    if not isinstance(backend := broker.backend, RabbitMQBackend):
+        raise ConfigError(f"This command is for RabbitMQ, and the broker is {backend.name}.")
+    found = bindings.survey(backend, broker.queues.values())
     removed = [_find(found, name.strip()) for name in remove]
     for each in removed:
         each.interests = []
@@ -40,12 +44,12 @@ def command(modules: tuple[str, ...], prune: bool, remove: tuple[str, ...], as_j
     pruned = [
         {"queue": each.queue, "binding": binding}
         for each in unbound
-        for binding in report.describe(broker, each)["stale"]
+        for binding in bindings.describe(backend, each)["stale"]
     ]
     if unbound:
-        report.prune(broker, unbound)
-        found = report.survey(broker, by_code=True)
-    described = [report.describe(broker, each) for each in found]
+        bindings.prune(backend, unbound)
+        found = bindings.survey(backend, broker.queues.values())
+    described = [bindings.describe(backend, each) for each in found]
     result: dict[str, Any] = {
         "groups": [each for each in described if not each["broadcast"]],
         "broadcasts": [each for each in described if each["broadcast"]],
@@ -53,11 +57,11 @@ def command(modules: tuple[str, ...], prune: bool, remove: tuple[str, ...], as_j
         "unrouted": None,
     }
     with suppress(RedisUnavailable):
-        result["unrouted"] = report.unrouted(broker)
+        result["unrouted"] = unrouted_totals(broker.store)
     click.echo(json.dumps(result, indent=2) if as_json else printable("\n".join(_lines(result))))
 
 
-def _find(found: list[report.Subscribed], name: str) -> report.Subscribed:
+def _find(found: list[bindings.Subscribed], name: str) -> bindings.Subscribed:
     for each in found:
         if each.queue in (name, GROUP + name):
             return each

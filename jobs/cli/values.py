@@ -8,8 +8,8 @@ from typing import Any
 import click
 import msgspec
 
-from jobs.durations import parse_duration
-from jobs.errors import ConfigError
+from jobs.core.durations import parse_duration
+from jobs.core.errors import ConfigError
 
 
 def seconds(value: str) -> float:

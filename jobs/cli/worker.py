@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from pkgutil import resolve_name
 from typing import Any
 
 import click
 
-from jobs import loader, logs
+from jobs.app import loader
 from jobs.cli import values
+from jobs.core import logs
 from jobs.worker.protocol import Options
 from jobs.worker.supervisor import Supervisor
 
@@ -52,5 +52,7 @@ def command(modules: tuple[str, ...], queues: list[str] | None, http: str | None
     logs.set_up(options.log_level, options.log_format)
     supervisor = Supervisor(options)
     if http is not None:
-        resolve_name("jobs.monitoring:serve")(http, supervisor)
+        from jobs.monitoring import serve  # Without it, the parent stays small.
+
+        serve(http, supervisor)
     supervisor.run()

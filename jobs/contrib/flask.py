@@ -11,13 +11,13 @@ import click
 from flask import Flask
 from flask.cli import ScriptInfo
 
+from jobs.app.runtime import configure, get_broker
 from jobs.cli import main
+from jobs.client.hooks import Middleware
 from jobs.contrib.settings import make_middleware, read_jobs_setting
-from jobs.errors import ConfigError
-from jobs.hooks import Middleware
-from jobs.job import Job
-from jobs.outbox.writer import OutboxWriter
-from jobs.runtime import configure, get_broker
+from jobs.core.errors import ConfigError
+from jobs.core.job import Job
+from jobs.outbox.database import OutboxWriter
 
 __all__ = ["Jobs"]
 

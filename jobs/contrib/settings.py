@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pkgutil import resolve_name
+from pkgutil import resolve_name  # noqa: TID251
 from typing import Any
 
 import dramatiq
 
-from jobs.errors import ConfigError
-from jobs.settings import DEFAULTS, read_settings, suggest
+from jobs.app.settings import DEFAULTS, read_settings
+from jobs.core.errors import ConfigError
+from jobs.core.text import suggest
 
 _KNOWN = (*DEFAULTS, "middleware", "outbox")
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 import logging
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Annotated, Any, NoReturn
 
 import msgspec
@@ -14,8 +13,9 @@ from flask import Response
 
 import jobs
 from jobs import dead
+from jobs.core import background
+from jobs.core.errors import Error, InvalidJob
 from jobs.dashboard.summary import Summary
-from jobs.errors import Error, InvalidJob
 
 log = logging.getLogger("jobs.dashboard")
 
@@ -135,17 +135,12 @@ def perform(action: Callable[[Progress], str]) -> Response:
 
     The action has a thread of its own, so it goes on to its end if the tab is closed.
     """
-    outcome: Future[str] = Future()
     progress: dict[str, int] = {}
 
-    def work() -> None:
-        try:
-            message = action(lambda done, total: progress.update(done=done, total=total))
-        except Exception as error:
-            outcome.set_exception(error)
-        else:
-            log.info("From the dashboard: %r", message)
-            outcome.set_result(message)
+    def work() -> str:
+        message = action(lambda done, total: progress.update(done=done, total=total))
+        log.info("From the dashboard: %r", message)
+        return message
 
     def lines() -> Iterator[bytes]:
         while not wait([outcome], _REPORT_EVERY).done:
@@ -155,7 +150,7 @@ def perform(action: Callable[[Progress], str]) -> Response:
             log.error("An action of the dashboard failed", exc_info=error)
         yield _line({"error": str(error) or repr(error)} if error else {"message": outcome.result()})
 
-    threading.Thread(target=work, name="dashboard action", daemon=True).start()
+    outcome = background.start("action", work)
     return Response(lines(), mimetype="application/x-ndjson", headers={"X-Accel-Buffering": "no"})
 
 

@@ -11,16 +11,16 @@ import msgspec
 from flask import Flask, Response, make_response, render_template, request, send_from_directory
 from werkzeug.exceptions import BadRequest, Forbidden, HTTPException, NotFound
 
+from jobs.app.runtime import get_broker
+from jobs.core.errors import BrokerUnavailable, Error, RedisUnavailable, SendTimeout
+from jobs.core.text import shorten
 from jobs.dashboard import security
 from jobs.dashboard.actions import Actions, perform
 from jobs.dashboard.history import History
 from jobs.dashboard.playground import Playground
-from jobs.dashboard.sampler import Sampler, exchanges
+from jobs.dashboard.sampler import Sampler
 from jobs.dashboard.summary import Summary
 from jobs.dead import Letter
-from jobs.errors import BrokerUnavailable, Error, RedisUnavailable, SendTimeout
-from jobs.letters import shorten
-from jobs.runtime import get_broker
 
 MAX_REQUEST_BYTES = 2**20
 _STATIC = Path(__file__).with_name("static")
@@ -78,8 +78,9 @@ def _serve_page(app: Flask, sampler: Sampler, features: dict[str, bool]) -> None
     @app.get("/")
     def page() -> Response:
         sampler.refresher.look()
-        names, token = get_broker().names, security.token_of(request)
-        settings = features | {"namespace": names.namespace, "exchanges": exchanges(names), "token": token}
+        broker, token = get_broker(), security.token_of(request)
+        drawn = {"entrances": broker.backend.entrances(), "entrances_title": broker.backend.entrances_title}
+        settings = features | drawn | {"namespace": broker.settings.namespace, "token": token}
         parts = {"assets": f"assets/{version}", "stylesheets": _STYLESHEETS, "modules": modules}
         response = make_response(render_template("page.html", settings=settings, **parts))
         security.give_token(request, response, token)

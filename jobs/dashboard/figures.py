@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from jobs.events.groups import BROADCAST, GROUP
+from jobs.core.queues import BROADCAST, GROUP
 from jobs.inspection import QueueStatus, Snapshot, Worker
 
 BACKED_UP_SECONDS = 10

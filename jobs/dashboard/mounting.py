@@ -6,7 +6,7 @@ import io
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from jobs.errors import ConfigError
+from jobs.core.errors import ConfigError
 
 if TYPE_CHECKING:
     import flask

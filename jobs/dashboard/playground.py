@@ -14,11 +14,11 @@ import msgspec
 
 import jobs
 from jobs import inspection
-from jobs.dashboard import figures, toys
+from jobs.core.errors import Error
+from jobs.dashboard import demo_actors, figures
 from jobs.dashboard.actions import Order, Progress
 from jobs.dev.process import Server
 from jobs.dev.programs import SetupError
-from jobs.errors import Error
 
 LIMITS = {"rate": 200, "consumers": 6}
 _TICK = 0.05
@@ -35,13 +35,13 @@ class _Consumer(Server):
 
     def __init__(self, directory: Path, pattern: str) -> None:
         super().__init__(tempfile.mkdtemp(dir=directory))
-        self._module = f"{toys.__name__}:{pattern}"
+        self._module = f"{demo_actors.__name__}:{pattern}"
 
     def command(self) -> list[str]:
         return [sys.executable, "-m", "jobs", "worker", self._module, "--processes", "1", "--threads", "1"]
 
     def process_options(self) -> dict[str, Any]:
-        return {"env": toys.environment()}
+        return {"env": demo_actors.environment()}
 
     def is_ready(self) -> bool:
         return self.log_path.exists() and b"Worker ready" in self.log_path.read_bytes()
@@ -68,8 +68,8 @@ class Playground:
             "running": self._running,
             "plan": self._plan,
             "limits": LIMITS,
-            "capacity": 1 / toys.SECONDS,
-            "queues": toys.QUEUES[self._plan.pattern],
+            "capacity": 1 / demo_actors.SECONDS,
+            "queues": demo_actors.QUEUES[self._plan.pattern],
             "pids": self._pids,
             "sent": self._sent,
             "delivered_before": self._delivered_before,
@@ -82,7 +82,7 @@ class Playground:
             if plan.pattern != self._plan.pattern:
                 self._stop()
             if not self._consumers:
-                queues = inspection.snapshot(toys.QUEUES[plan.pattern]).queues
+                queues = inspection.snapshot(demo_actors.QUEUES[plan.pattern]).queues
                 self._sent, self._delivered_before = 0, sum(figures.delivered(each) or 0 for each in queues)
             self._plan, self._running = plan, True
             try:
@@ -116,7 +116,7 @@ class Playground:
         self._stopping.clear()
         if self._consumers:
             self._resize(0)
-            toys.empty(self._plan.pattern)
+            demo_actors.empty(self._plan.pattern)
 
     def _resize(self, count: int) -> None:
         while len(self._consumers) > count:
@@ -136,7 +136,7 @@ class Playground:
             try:
                 with jobs.bulk():
                     for number in range(self._sent, self._sent + batch):
-                        toys.send(self._plan.pattern, number)
+                        demo_actors.send(self._plan.pattern, number)
             except Error as error:
                 self._error = str(error)
             else:

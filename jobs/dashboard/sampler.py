@@ -9,16 +9,14 @@ from contextlib import suppress
 from typing import Any
 
 from jobs import inspection
+from jobs.app.runtime import get_broker
 from jobs.autoscale import journal
+from jobs.core.errors import Error, RedisUnavailable
 from jobs.dashboard import figures
 from jobs.dashboard.refresher import Refresher
-from jobs.errors import Error, RedisUnavailable
-from jobs.events import report
-from jobs.guards.circuits import open_breakers
 from jobs.inspection import Snapshot
 from jobs.middleware.cron import schedules
-from jobs.names import Names
-from jobs.runtime import get_broker
+from jobs.redis.breakers import open_breakers
 
 _WAIT = 0.25  # For a first reading. After that, the page gets the last one, with its age.
 _RATE_SECONDS = 6
@@ -31,10 +29,6 @@ _EFFECTS = {
     "RabbitMQ": "Jobs cannot be sent or started, and stored ones are kept.",
     "Redis": "Plain jobs keep running and guarded ones wait. Workers, rates and charts are unknown.",
 }
-
-
-def exchanges(names: Names) -> dict[str, str]:
-    return {"direct": names.work, "group": names.events, "broadcast": names.events}
 
 
 class Sampler:
@@ -108,13 +102,13 @@ class Sampler:
         self._background_at = time.monotonic()
 
     def _patterns_of(self, snapshot: Snapshot) -> dict[str, list[str]]:
-        """The topics of each group and broadcast. They take a reading of the whole catalog."""
+        """The topics of each group and broadcast. They are slow to read."""
         subscribed = {queue.name for queue in snapshot.queues if figures.kind_of(queue.name) != "direct"}
         if subscribed and (subscribed != self._subscribed or time.monotonic() > self._patterns_due):
             with suppress(Error):
                 self._patterns = {
-                    each.queue: sorted({topic for one in each.interests for topic in one.patterns})
-                    for each in report.survey(get_broker())
+                    name: sorted({topic for one in deploys[-1].interests for topic in one.patterns})
+                    for name, deploys in get_broker().backend.deploys().items()
                 }
                 self._subscribed, self._patterns_due = subscribed, time.monotonic() + _PATTERN_SECONDS
         return self._patterns

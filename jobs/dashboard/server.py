@@ -10,10 +10,10 @@ from contextlib import ExitStack, closing
 
 from waitress.server import create_server
 
+from jobs.core.errors import ConfigError, Error
 from jobs.dashboard.app import MAX_REQUEST_BYTES, create_app
 from jobs.dashboard.playground import Playground
 from jobs.dashboard.security import Door, host_name, is_loopback
-from jobs.errors import ConfigError, Error
 
 log = logging.getLogger("jobs.dashboard")
 
@@ -40,8 +40,8 @@ def serve(address: tuple[str, int], door: Door, *, read_only: bool, playground: 
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # A page's modules all come at once.
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(*address))
-        toys = stack.enter_context(closing(Playground())) if playground else None
-        app = create_app(read_only=read_only, door=door, playground=toys)
+        demo = stack.enter_context(closing(Playground())) if playground else None
+        app = create_app(read_only=read_only, door=door, playground=demo)
         server = create_server(
             app, sockets=[listener], threads=_THREADS, max_request_body_size=MAX_REQUEST_BYTES, ident="jobs"
         )

@@ -12,11 +12,11 @@ from operator import attrgetter
 from typing import Any
 
 from jobs import dead
+from jobs.core.errors import Error
+from jobs.dashboard.dead_index import DeadIndex, Entry, preview
 from jobs.dashboard.refresher import Refresher
 from jobs.dashboard.sampler import Sampler
-from jobs.dashboard.shelf import Entry, Shelf, preview
 from jobs.dead import Group, Letter, Report
-from jobs.errors import Error
 
 _GROUPS = 100
 _PAGE = 20
@@ -30,7 +30,7 @@ Signs = tuple[int | None, int | None]
 
 @dataclass
 class _Copy:
-    shelf: Shelf
+    index: DeadIndex
     signs: Signs | None = None  # As they were when it was read. None once they are known to mislead.
     read_at: float | None = None
     rests_until: float = 0.0
@@ -52,10 +52,10 @@ class Summary:
     def search(self, text: str, queue: str | None, open_group: str | None, page: int) -> dict[str, Any]:
         self.refresher.look(_WAIT)
         copies = {name: copy for name, copy in self._copies.copy().items() if queue in (None, name)}
-        found = [match for copy in copies.values() for match in copy.shelf.search(text)]
+        found = [match for copy in copies.values() for match in copy.index.search(text)]
         largest = heapq.nsmallest(_GROUPS, found, key=lambda match: (-len(match[1]), match[0].key))
         opened = (
-            _page(copies[group.queue].shelf, group.key, entries, page)
+            _page(copies[group.queue].index, group.key, entries, page)
             for group, entries in largest
             if group.key == open_group
         )
@@ -73,7 +73,7 @@ class Summary:
 
     def letter(self, queue: str, id: str) -> Letter | None:
         copy = self._copies.get(queue)
-        return (copy and copy.shelf.get(id)) or dead.get(id, queue=queue)
+        return (copy and copy.index.get(id)) or dead.get(id, queue=queue)
 
     def ids(self, queue: str, key: str, text: str, until: float) -> list[str]:
         """The letters of a group that match, and had died by `until`."""
@@ -81,7 +81,7 @@ class Summary:
         if copy is None or copy.read_at is None:  # Another process of the web server may have drawn the page.
             with self._turns[queue]:
                 copy = self._read(queue, None)
-        matching = (entries for group, entries in copy.shelf.search(text) if group.key == key)
+        matching = (entries for group, entries in copy.index.search(text) if group.key == key)
         return [entry.id for entry in next(matching, []) if entry.died_at <= until]
 
     def change(self, queue: str, ids: Collection[str], action: Callable[[], Report]) -> Report:
@@ -89,7 +89,7 @@ class Summary:
         with self._turns[queue]:
             report = action()
             if copy := self._copies.get(queue):
-                copy.shelf.remove(set(ids) - report.skipped.keys())
+                copy.index.remove(set(ids) - report.skipped.keys())
                 copy.signs = None
             return report
 
@@ -107,7 +107,7 @@ class Summary:
             for queue in sorted(snapshot.queues, key=lambda queue: queue.dead or 0)
             if queue.dead != 0
         }
-        self._copies = {name: self._copies.get(name) or _Copy(Shelf()) for name in signs}
+        self._copies = {name: self._copies.get(name) or _Copy(DeadIndex()) for name in signs}
         self._checked_at, error = snapshot.at, None
         for name, copy in self._copies.copy().items():
             if copy.is_due(signs[name], time.time()) and self._turns[name].acquire(blocking=False):
@@ -123,12 +123,12 @@ class Summary:
         def progress(done: int, total: int) -> None:
             self._reading = {"queue": queue, "done": done, "total": total}
 
-        started, copy = time.time(), _Copy(Shelf())
+        started, copy = time.time(), _Copy(DeadIndex())
         if queue not in self._copies or self._copies[queue].read_at is None:
             self._copies[queue] = copy  # A part is better than nothing.
         try:
             for letter in dead.scan(queue=queue, progress=progress):
-                copy.shelf.add(letter)
+                copy.index.add(letter)
         finally:
             self._reading = None
         now = time.time()
@@ -142,12 +142,12 @@ def _heading(group: Group, entries: list[Entry]) -> dict[str, Any]:
     return story | {"count": len(entries), "last_died_at": max(map(attrgetter("died_at"), entries))}
 
 
-def _page(shelf: Shelf, key: str, entries: list[Entry], page: int) -> dict[str, Any]:
+def _page(index: DeadIndex, key: str, entries: list[Entry], page: int) -> dict[str, Any]:
     pages = -(-len(entries) // _PAGE)
     page = min(max(page, 1), pages)
     newest = sorted(entries, key=attrgetter("died_at"), reverse=True)[(page - 1) * _PAGE : page * _PAGE]
     rows = [
         {"id": letter.id, "died_at": letter.died_at, "attempts": letter.attempts, "preview": preview(letter)}
-        for letter in map(shelf.letter, newest)
+        for letter in map(index.letter, newest)
     ]
     return {"key": key, "page": page, "pages": pages, "letters": rows}

@@ -16,15 +16,15 @@ from uuid import UUID
 
 import msgspec
 
+from jobs.app.runtime import get_broker
+from jobs.core.errors import ConfigError
+from jobs.core.rates import parse_rate
 from jobs.dead.letter import Group, Letter, group_letters
 from jobs.dead.reader import Progress, Reader
 from jobs.dead.removal import Removal, Report
-from jobs.dead.revival import Reviver
+from jobs.dead.replaying import Replayer
 from jobs.dead.selection import Filters, Ids, Selection
-from jobs.errors import ConfigError
-from jobs.guards.rates import parse_rate
 from jobs.inspection import depths
-from jobs.runtime import get_broker
 
 __all__ = [
     "Group", "Letter", "Report", "counts", "discard", "export", "get", "group_letters", "groups", "replay",
@@ -37,7 +37,7 @@ _unpack = msgspec.msgpack.Decoder(Letter).decode
 
 def counts() -> dict[str, int | None]:
     """The number of letters in each queue, without reading any."""
-    return depths.dead_counts(get_broker(), list(depths.known_queues(get_broker())))
+    return depths.dead_counts(get_broker(), list(get_broker().backend.queues()))
 
 
 def search(
@@ -100,8 +100,8 @@ def replay(
     """Send letters back to their queues with fresh attempts. `args` and `kwargs` replace the jobs' own."""
     interval = 0 if rate is None else parse_rate(rate, "rate").interval
     reader = _to_act_on(ids, filters, all, progress)
-    reviver = Reviver(reader.broker, reader.partitions, args, kwargs)
-    return Removal(reader, dry_run=dry_run, reviver=reviver, interval=interval).run()
+    replayer = Replayer(reader.broker, reader.partitions, args, kwargs)
+    return Removal(reader, dry_run=dry_run, replayer=replayer, interval=interval).run()
 
 
 def discard(

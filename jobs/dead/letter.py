@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from jobs.letters import Story
+from jobs.core.dead_letter import Story
 
 # What differs between two occurrences of one fault: UUIDs, hexadecimal ids, mail addresses and numbers.
 # An HTTP status tells faults apart, and stays.

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 from msgspec.structs import asdict
 
-from jobs import letters
-from jobs.broker import Broker
+from jobs.app.broker import Broker
+from jobs.backends.base import Delivery, Reading
+from jobs.core import dead_letter
 from jobs.dead.letter import Letter
 from jobs.dead.selection import Selection
 from jobs.inspection import depths
-from jobs.transport import Delivery, Reading
 
 Progress = Callable[[int, int], object]
 _TELL_EVERY = 250
@@ -24,7 +24,7 @@ class Reader:
     def __init__(self, broker: Broker, selection: Selection, progress: Progress | None) -> None:
         self.broker = broker
         self.selection = selection
-        self.partitions = depths.known_queues(broker)
+        self.partitions = broker.backend.queues()
         names = [depths.find_queue(broker, selection.queue)] if selection.queue else list(self.partitions)
         self._counts = {name: n or 0 for name, n in depths.dead_counts(broker, names).items() if n != 0}
         self._progress = progress
@@ -42,11 +42,10 @@ class Reader:
 
     @contextmanager
     def hold(self, queue: str) -> Iterator[Hold]:
-        name = self.broker.names.dead(queue)
-        # The count has to be in Redis before the first letter leaves RabbitMQ's own count.
-        depth = self.broker.transport.depth(name)
+        # The count has to be in Redis before the first letter leaves the broker's own count.
+        (depth,) = self.broker.backend.dead_depths([queue])
         counting = not depth or bool(depth.consumers) or depths.note_held(self.broker, queue, depth.ready)
-        with self.broker.transport.read(name) as reading:
+        with self.broker.backend.dead_letters(queue) as reading:
             yield Hold(self, queue, reading, counting)
 
     def tell(self, queue: str, unread: int) -> None:
@@ -70,7 +69,7 @@ class Hold:
 
     def __iter__(self) -> Iterator[tuple[Letter, Delivery]]:
         for delivery in self._reading:
-            story, body = letters.unpack(delivery, self._queue)
+            story, body = dead_letter.unpack(delivery, self._queue)
             letter = Letter(**asdict(story), body=body)
             self._unread -= 1
             if letter in self._reader.selection:
@@ -80,7 +79,7 @@ class Hold:
 
     def remove(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
-            delivery.ack()
+            delivery.complete()
         self._left -= len(deliveries)
         self._counting = self._counting and depths.note_held(self._reader.broker, self._queue, self._left)
         self._reader.tell(self._queue, self._unread)

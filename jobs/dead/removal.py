@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import time
-from functools import partial
-from queue import SimpleQueue
 
 import msgspec
 
+from jobs.backends.base import Delivery
+from jobs.backends.outgoing import OutgoingJob
+from jobs.core.errors import BrokerUnavailable, Error, RedisUnavailable, SendTimeout
 from jobs.dead.letter import Letter
 from jobs.dead.reader import Hold, Reader
-from jobs.dead.revival import Reviver
-from jobs.errors import BrokerUnavailable, Error, RedisUnavailable, SendTimeout
-from jobs.inspection import tracks
-from jobs.mailboxes import mailbox
-from jobs.transport import Delivery, Parcel
+from jobs.dead.replaying import Replayer
+from jobs.redis import tracks
 
 BATCH = 500
 _BATCH_BYTES = 16 * 2**20
@@ -32,18 +30,18 @@ class Report(msgspec.Struct, kw_only=True):
 
 
 class Removal:
-    """Without a `reviver` it discards. `interval` is the least time between two replays."""
+    """Without a `replayer` it discards. `interval` is the least time between two replays."""
 
     def __init__(
-        self, reader: Reader, *, dry_run: bool, reviver: Reviver | None = None, interval: float = 0
+        self, reader: Reader, *, dry_run: bool, replayer: Replayer | None = None, interval: float = 0
     ) -> None:
         self._reader = reader
         self._dry_run = dry_run
-        self._reviver = reviver
+        self._replayer = replayer
         self._interval = 0 if dry_run else interval
         self._report = Report()
         self._unseen = set(reader.selection.ids)
-        self._batch: list[tuple[Letter, Delivery, Parcel | None]] = []
+        self._batch: list[tuple[Letter, Delivery, OutgoingJob | None]] = []
         self._bytes = 0
         self._due = 0.0
         self._undated: set[str] = set()
@@ -90,7 +88,7 @@ class Removal:
         self._unseen.discard(letter.id)
         if self._interval and not letter.died_at:  # No date would tell a later turn that it has died again.
             self._undated.add(letter.id)
-        self._batch.append((letter, delivery, self._reviver.parcel(letter) if self._reviver else None))
+        self._batch.append((letter, delivery, self._replayer.job(letter) if self._replayer else None))
         self._bytes += len(letter.body)
 
     def _flush(self, hold: Hold) -> None:
@@ -98,9 +96,9 @@ class Removal:
         if self._dry_run or not batch:
             self._report.count += len(batch)
             return
-        self._note_queued([letter for letter, _, parcel in batch if parcel])
+        self._note_queued([letter for letter, _, job in batch if job])
         # Confirm first: a crash between these lines repeats a job instead of losing it.
-        errors = self._publish([parcel for _, _, parcel in batch if parcel])
+        errors = self._publish([job for _, _, job in batch if job])
         gone = [entry for index, entry in enumerate(batch) if index not in errors]
         hold.remove([delivery for _, delivery, _ in gone])
         self._report.count += len(gone)
@@ -109,16 +107,11 @@ class Removal:
                 raise type(error)(f"{self._report.count:,} were replayed, and the rest stay dead. {error}")
             self._report.skipped[batch[index][0].id] = str(error)
 
-    def _publish(self, parcels: list[Parcel]) -> dict[int, Error]:
+    def _publish(self, jobs: list[OutgoingJob]) -> dict[int, Error]:
         broker = self._reader.broker
-        answers: SimpleQueue[tuple[int, Error | None]] = mailbox()
-
-        def answered(index: int, error: Error | None) -> None:
-            answers.put((index, Error("No worker is listening.") if parcels[index].unrouted else error))
-
-        for index, parcel in enumerate(parcels):
-            broker.transport.publish(parcel, partial(answered, index), broker.settings.send_timeout)
-        return {index: error for index, error in (answers.get() for _ in parcels) if error}
+        errors = broker.backend.store(jobs, broker.settings.send_timeout)
+        unheard = {index: Error("No worker is listening.") for index, job in enumerate(jobs) if job.unrouted}
+        return {index: error for index, error in enumerate(errors) if error} | unheard
 
     def _note_queued(self, replayed: list[Letter]) -> None:
         """Before they are published, as a worker may have news of them at once. It can do without Redis."""

@@ -8,11 +8,11 @@ from datetime import timedelta
 from typing import TypedDict
 from uuid import UUID
 
+from jobs.core.durations import parse_duration
+from jobs.core.errors import ConfigError
+from jobs.core.outcomes import REASONS
+from jobs.core.text import suggest
 from jobs.dead.letter import Letter
-from jobs.durations import parse_duration
-from jobs.errors import ConfigError
-from jobs.outcomes import REASONS
-from jobs.settings import suggest
 
 Ids = str | UUID | Iterable[str | UUID]
 

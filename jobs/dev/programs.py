@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from jobs.errors import Error
+from jobs.core.errors import Error
 
 
 class SetupError(Error, RuntimeError):

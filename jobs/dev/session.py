@@ -13,10 +13,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from jobs.app.settings import DEFAULTS
+from jobs.core.settings import address
 from jobs.dev.process import HOST, free_port, is_listening
 from jobs.dev.programs import SetupError, cache_directory
 from jobs.dev.servers import RabbitMQ, Redis
-from jobs.settings import DEFAULTS, address
 
 DASHBOARD_PORT = 9190
 _SERVERS: dict[str, tuple[type[RabbitMQ | Redis], int]] = {
@@ -25,7 +26,7 @@ _SERVERS: dict[str, tuple[type[RabbitMQ | Redis], int]] = {
 }
 # In a process of its own, so that nothing of the application stays loaded here.
 _ASK = """import json, sys
-from jobs.loader import load
+from jobs.app.loader import load
 given = load(sys.argv[1:]).given
 print("\\n" + json.dumps({name: ",".join(value) if isinstance(value, (list, tuple)) else value
                          for name, value in given.items() if isinstance(value, (str, list, tuple))}))"""

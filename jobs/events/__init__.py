@@ -1,6 +1,6 @@
 """Publish and subscribe."""
 
-from jobs.events.envelope import Event
+from jobs.core.events.envelope import Event
 from jobs.events.listening import Subscription, listen
 from jobs.events.publishing import apublish, publish
 from jobs.events.subscribers import subscriber

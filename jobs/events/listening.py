@@ -7,50 +7,30 @@ import inspect
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, Self, cast
+from typing import Any, Self
 
-from jobs.broker import Broker
-from jobs.envelope import new_id
-from jobs.errors import ConfigError, Error, InvalidJob
-from jobs.events import envelope, routing
-from jobs.events.envelope import Event
-from jobs.events.interest import Interest
-from jobs.mailboxes import mailbox
-from jobs.rabbitmq.transport import RabbitTransport
-from jobs.runtime import get_broker
-from jobs.transport import Delivery, Queue, Topology
+from jobs.app.broker import Broker
+from jobs.app.runtime import get_broker
+from jobs.backends.base import Delivery, mailbox
+from jobs.core.errors import ConfigError, InvalidJob
+from jobs.core.events import envelope
+from jobs.core.events.envelope import Event
+from jobs.core.events.interest import Interest
 
 log = logging.getLogger("jobs.events")
 Callback = Callable[[Event[Any]], object]
-
-_WINDOW = 100
-# A listener that falls behind loses its oldest events, and never fills the broker.
-_BOUNDED = {"x-max-length": 100_000, "x-max-length-bytes": 64 * 2**20}
 
 
 class Subscription:
     """Close it, or use it in a `with` block."""
 
     def __init__(self, broker: Broker, interest: Interest, callback: Callback) -> None:
-        names = broker.names
         self._interest = interest
         self._callback = callback
         self._closed = False
-        self._transport = cast(RabbitTransport, broker.transport)  # The one in memory can do the same.
-        self._queue = Queue(names.own(f"listener.{new_id()}"), _BOUNDED, exclusive=True)
         self._inbox: SimpleQueue[Delivery | None] = mailbox()
-        bindings = [
-            binding
-            for pattern in interest.patterns
-            for binding in routing.bindings(names, pattern, self._queue.name, to_exchange=False)
-        ]
-        topology = Topology((*routing.exchanges(names), self._queue, *bindings))
-        self._transport.declare(topology)
-        self._loop = self._transport.loop
-        self._consumer = self._transport.consumer(self._queue.name, topology, self._inbox.put)
-        self._loop.soon(lambda: self._consumer.take(_WINDOW))
+        self._stop = broker.backend.listen(interest, self._inbox.put)
         threading.Thread(target=self._run, name="jobs-listener", daemon=True).start()
 
     def close(self) -> None:
@@ -58,10 +38,7 @@ class Subscription:
         if not self._closed:
             self._closed = True
             self._inbox.put(None)
-            self._loop.soon(self._consumer.leave)
-            with suppress(Error):  # The queue went with the connection.
-                if self._transport.connected:
-                    self._transport.delete(self._queue)
+            self._stop()
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +48,7 @@ class Subscription:
 
     def _run(self) -> None:
         while (delivery := self._inbox.get()) is not None and not self._closed:
-            delivery.ack()
+            delivery.complete()
             try:
                 event = envelope.decode(delivery.body)
             except InvalidJob as error:

@@ -1,4 +1,4 @@
-"""`publish()`"""
+"""`publish()`: sending an event to whoever subscribes."""
 
 from __future__ import annotations
 
@@ -8,17 +8,16 @@ from typing import Any, TypeVar
 
 from dramatiq import Message
 
-from jobs.arguments import to_wire
-from jobs.broker import Broker
-from jobs.durations import parse_delay
-from jobs.errors import InvalidJob
-from jobs.events import decimals, envelope, routing, sieve, unrouted
-from jobs.events.envelope import Event
-from jobs.events.topics import check_topic
-from jobs.names import slot_of
-from jobs.runtime import get_broker
-from jobs.sending import Send
-from jobs.transport import Parcel
+from jobs.app.broker import Broker
+from jobs.app.runtime import get_broker
+from jobs.backends.outgoing import OutgoingEvent
+from jobs.client.sender import Send
+from jobs.core.arguments import to_wire
+from jobs.core.durations import parse_delay
+from jobs.core.errors import InvalidJob
+from jobs.core.events import decimals, envelope
+from jobs.core.events.envelope import Event
+from jobs.core.events.topics import check_topic
 
 T = TypeVar("T")
 
@@ -73,19 +72,16 @@ class Publication(Send):
             Message(":events", event.topic, (wire,), {}, options, event.id, millis), None, None, delay
         )
 
-    def encode(self, due: float) -> Parcel:
+    def encode(self, due: float) -> OutgoingEvent:
         event = self.event
         fields = vars(event) | {"timestamp": event.timestamp.isoformat(), "body": self.message.args[0]}
         if self._decimals:
             fields["decimals"] = self._decimals
         options = {name: value for name, value in self.message.options.items() if name != "order_key"}
-        headers = {routing.slot_header(slot_of(event.key or "")): "1", **sieve.headers_of(event.attributes)}
-        route = routing.route(self.broker.names, event.topic, delayed=bool(due))
-        return Parcel(route, envelope.encode(fields, options), headers, due)
-
-    def finished(self) -> None:
-        if self.parcel.unrouted:
-            unrouted.count(self.broker.store, self.event.topic)
+        body = envelope.encode(fields, options)
+        return OutgoingEvent(
+            topic=event.topic, body=body, due=due, order_key=event.key, attributes=event.attributes
+        )
 
 
 def outgoing(

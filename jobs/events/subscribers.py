@@ -1,4 +1,4 @@
-"""`@subscriber`"""
+"""`@subscriber`: an actor for the events of some topics."""
 
 from __future__ import annotations
 
@@ -7,18 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn, get_origin
 
-from jobs import actors
-from jobs.actors import Actor, ActorDecorator, P, R
-from jobs.arguments import Signature
-from jobs.broker import Broker
-from jobs.errors import ConfigError, InvalidJob
-from jobs.events import groups, trimming
-from jobs.events.envelope import Event
-from jobs.events.interest import Interest
-from jobs.events.strays import Strays
-from jobs.keys import Key
-from jobs.queues import check_partitions
-from jobs.runtime import get_broker
+from jobs.app import actors
+from jobs.app.actors import ActorDecorator
+from jobs.app.broker import Broker
+from jobs.app.runtime import get_broker
+from jobs.client.actor import Actor, P, R
+from jobs.core.arguments import Signature
+from jobs.core.errors import ConfigError, InvalidJob
+from jobs.core.events import topics
+from jobs.core.events.envelope import Event
+from jobs.core.events.interest import Interest
+from jobs.core.keys import Key
+from jobs.core.queues import BROADCAST, GROUP, Broadcast, EventQueue, Group, check_partitions
+from jobs.events import trimming
+from jobs.events.unmatched import UnmatchedEvents
 
 # Options that act where a job is sent. A publisher knows nothing of its subscribers.
 _NOT_FOR_SUBSCRIBERS = {
@@ -72,25 +74,24 @@ def subscriber(
         _check_options(name, options, ordered=ordered, partitions=partitions)
         queue = _queue(broker, name, group, broadcast=broadcast, ordered=ordered)
         given = dict(options)
-        if isinstance(queue, groups.Broadcast):
+        if isinstance(queue, Broadcast):
             _scope_key(given, queue, name, fn)
-        elif isinstance(queue, groups.Group) and name not in broker.actors:  # Else the name is the fault.
-            queue.check(interest, ordered=ordered, partitions=partitions)
+        elif isinstance(queue, Group) and name not in broker.actors:  # Else the name is the fault.
+            _check_group(queue, interest, ordered=ordered, partitions=partitions)
         trimming.check_limits(queue, ordered=ordered)
-        if broker.find(Strays) is None:
+        if broker.find(UnmatchedEvents) is None:
             broker.add_middleware(trimming.Trimming())
-            broker.add_middleware(Strays(), before=type(broker.middleware[0]))
+            broker.add_middleware(UnmatchedEvents(), before=type(broker.middleware[0]))
         actor = actors.declare(fn, actor_class=Subscriber, queue_name=queue.name, **given)
         queue.interests.append(interest)
         queue.ordered = ordered
         queue.options |= {"partitions": partitions} if partitions else {}
-        queue.changed()
         return actor
 
     return decorate
 
 
-def _queue(broker: Broker, name: str, group: object, *, broadcast: bool, ordered: bool) -> groups.EventQueue:
+def _queue(broker: Broker, name: str, group: object, *, broadcast: bool, ordered: bool) -> EventQueue:
     if broadcast and (group is not None or ordered):
         raise ConfigError(f"{name}: a broadcast reaches every process, so it takes no group= or ordered=.")
     if not broadcast and not isinstance(group, str):
@@ -98,9 +99,25 @@ def _queue(broker: Broker, name: str, group: object, *, broadcast: bool, ordered
             f'{name}: give it a group, such as group="billing", whose workers share its events. '
             "Or use broadcast=True to reach every worker process."
         )
-    queue = broker.work_queue(groups.BROADCAST + name if broadcast else f"{groups.GROUP}{group}")
-    assert isinstance(queue, groups.EventQueue)
+    broker.declare_queue(full_name := BROADCAST + name if broadcast else f"{GROUP}{group}")
+    queue = broker.queues[full_name]
+    assert isinstance(queue, EventQueue)
     return queue
+
+
+def _check_group(group: Group, interest: Interest, *, ordered: bool, partitions: int | None) -> None:
+    """Refuse a subscriber that cannot share a group with those before it."""
+    for other in group.interests:
+        both = f"{other.name} and {interest.name} share the group {group.name.removeprefix(GROUP)!r}"
+        if any(topics.overlap(ours, theirs) for ours in interest.patterns for theirs in other.patterns):
+            raise ConfigError(
+                f"{both}, and some topics match both. A group handles each event once, "
+                "so give each a group of its own."
+            )
+        if ordered != group.ordered:
+            raise ConfigError(f"{both}, so both or neither must have ordered=True.")
+        if partitions and partitions != group.options.get("partitions", partitions):
+            raise ConfigError(f"{both}, so they must agree on its partitions.")
 
 
 def _check_function(name: str, fn: Callable[..., Any]) -> None:
@@ -128,7 +145,7 @@ def _check_options(name: str, options: Mapping[str, Any], *, ordered: bool, part
             raise ConfigError(f"{name}: partitions= goes with ordered=True.")
 
 
-def _scope_key(options: dict[str, Any], queue: groups.Broadcast, name: str, fn: Callable[..., Any]) -> None:
+def _scope_key(options: dict[str, Any], queue: Broadcast, name: str, fn: Callable[..., Any]) -> None:
     """One process's success must not keep an event from the others."""
     if options.get("idempotency_key") is not None:
         key = Key(options["idempotency_key"], fn, f"{name}: idempotency_key")

@@ -6,14 +6,15 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from jobs.errors import RedisUnavailable
-from jobs.guards.circuits import open_breakers
-from jobs.guards.throttled import throttled_by_reason
-from jobs.inspection import diagnosis, heartbeats, snapshots, statistics
+from jobs.app.runtime import get_broker
+from jobs.core.errors import RedisUnavailable
+from jobs.core.status import Finding, QueueStatus, RunningJob, Snapshot, Worker
+from jobs.inspection import diagnosis, snapshots, statistics
 from jobs.inspection.histogram import Histogram
 from jobs.inspection.statistics import ActorStatistics, Period
-from jobs.inspection.values import Finding, QueueStatus, RunningJob, Snapshot, Worker
-from jobs.runtime import get_broker
+from jobs.redis import heartbeats
+from jobs.redis.breakers import open_breakers
+from jobs.redis.throttled import throttled_by_reason
 
 __all__ = [
     "ActorStatistics", "Finding", "Histogram", "Period", "QueueStatus", "RunningJob", "Snapshot", "Worker",

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from jobs.durations import format_duration
-from jobs.guards.circuits import OpenBreaker
-from jobs.inspection.depths import is_broadcast
-from jobs.inspection.values import Finding, QueueStatus, Snapshot, Worker
-from jobs.wording import plural
+from jobs.core.durations import format_duration
+from jobs.core.queues import BROADCAST
+from jobs.core.status import Finding, QueueStatus, Snapshot, Worker
+from jobs.core.text import plural
+from jobs.redis.breakers import OpenBreaker
 
 _LONG_WAIT = 10.0  # Busy threads are no news until jobs wait this long for one.
 _MOST_BREAKERS = 3
@@ -52,7 +52,7 @@ def _stopped(queue: QueueStatus, workers: Sequence[Worker]) -> list[Finding]:
         return [Finding("note", "undeclared", text, name)]
     if queue.paused:
         code, text = "paused", f"{name} is paused, with {waiting}. Run: jobsctl resume {name}"
-    elif not workers and is_broadcast(name):  # Nothing waits for a process that is not there.
+    elif not workers and name.startswith(BROADCAST):  # Nothing waits for a process that is not there.
         return []
     elif not workers and not queue.consumers:
         text = f"{name} has no worker, and {waiting}. Run: jobsctl worker MODULE --queues {name}"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from jobs.tallies import BUCKETS
+from jobs.core.counters import BUCKETS
 
 _SMALLEST = 0.0001
 _PER_DOUBLING = 4

@@ -1,4 +1,4 @@
-"""One picture of the queues and their workers, from RabbitMQ and Redis together."""
+"""One picture of the queues and their workers, from the broker and Redis together."""
 
 from __future__ import annotations
 
@@ -9,27 +9,29 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from jobs.broker import Broker
-from jobs.errors import RedisUnavailable
-from jobs.guards.throttled import throttled_counts
+from jobs.app.broker import Broker
+from jobs.backends.base import Depth
+from jobs.core.errors import RedisUnavailable
+from jobs.core.queues import WorkQueue, full_name, queue_named
+from jobs.core.status import QueueStatus, Snapshot, Worker
 from jobs.inspection import depths, statistics, trends
-from jobs.inspection.controls import paused_queues
-from jobs.inspection.heartbeats import MONTH, live_workers
 from jobs.inspection.trends import Mark
-from jobs.inspection.values import QueueStatus, Snapshot, Worker
-from jobs.store import Store
+from jobs.redis.controls import paused_queues
+from jobs.redis.heartbeats import MONTH, live_workers
+from jobs.redis.store import Store
+from jobs.redis.throttled import throttled_counts
 
 _decode_marks = msgspec.json.Decoder(list[Mark]).decode
 
 
 def take(broker: Broker, names: Iterable[str] | None = None) -> Snapshot:
-    known = depths.known_queues(broker)
-    chosen = known if names is None else [depths.full_name(name, known) for name in names]
-    queues = _from_rabbitmq(broker, {name: known.get(name, 0) for name in chosen})
+    known = broker.backend.queues()
+    chosen = known if names is None else [full_name(name, known) for name in names]
+    queues = _from_broker(broker, [queue_named(name, known.get(name, 0)) for name in dict.fromkeys(chosen)])
     queues = [queue for queue in queues if queue.exists or names is not None]
     dead = depths.dead_counts(broker, [queue.name for queue in queues])
     queues = [replace(queue, dead=dead[queue.name]) for queue in queues]
-    delayed, parked = depths.delayed_and_parked(broker)
+    delayed, parked = broker.backend.waiting()
     snapshot = Snapshot(at=broker.clock(), queues=queues, delayed=delayed, parked=parked, workers=None)
     try:
         workers = live_workers(broker.store)
@@ -38,22 +40,29 @@ def take(broker: Broker, names: Iterable[str] | None = None) -> Snapshot:
         return replace(snapshot, redis_error=str(error))
 
 
-def sample(broker: Broker, queues: Mapping[str, int]) -> None:
+def sample(broker: Broker, queues: Sequence[WorkQueue]) -> None:
     """Leave marks for the queues that nobody has looked at lately, so that a first look has rates."""
-    now, marks = _read_marks(broker.store, list(queues))
-    due = {name: count for name, count in queues.items() if trends.is_due(marks[name], now)}
+    now, marks = _read_marks(broker.store, [queue.name for queue in queues])
+    due = [queue for queue in queues if trends.is_due(marks[queue.name], now)]
     if due:
-        found = [queue for queue in _from_rabbitmq(broker, due) if queue.exists]
+        found = [queue for queue in _from_broker(broker, due) if queue.exists]
         _with_redis(broker.store, found, live_workers(broker.store))
 
 
-def _from_rabbitmq(broker: Broker, queues: Mapping[str, int]) -> list[QueueStatus]:
-    return [
-        QueueStatus(
-            name=name, dead=None, hot_partitions=trends.hot_partitions(load.partitions), **load._asdict()
+def _from_broker(broker: Broker, queues: Sequence[WorkQueue]) -> list[QueueStatus]:
+    def status(name: str, depth: Depth | None) -> QueueStatus:
+        ready, consumers, partitions = depth or Depth(0, 0)
+        return QueueStatus(
+            name=name,
+            exists=bool(depth),
+            ready=ready,
+            consumers=consumers,
+            dead=None,
+            partitions=list(partitions),
+            hot_partitions=trends.hot_partitions(partitions),
         )
-        for name, load in depths.loads(broker, queues).items()
-    ]
+
+    return list(map(status, [queue.name for queue in queues], broker.backend.depths(queues)))
 
 
 def _with_redis(store: Store, queues: Sequence[QueueStatus], workers: Sequence[Worker]) -> list[QueueStatus]:

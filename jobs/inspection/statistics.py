@@ -5,17 +5,18 @@ from __future__ import annotations
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import sub
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import msgspec
 
-from jobs.errors import ConfigError
-from jobs.inspection.heartbeats import KEPT_MINUTES
+from jobs.core.counters import ActorCounts
+from jobs.core.errors import ConfigError
 from jobs.inspection.histogram import Histogram, refine
-from jobs.store import Store
-from jobs.tallies import Tally
+from jobs.redis.heartbeats import KEPT_MINUTES
+from jobs.redis.store import Store
 
 KINDS = ("done", "retried", "deferred", "dead")
 MICROS = 1_000_000
@@ -47,15 +48,14 @@ class ActorStatistics(msgspec.Struct, frozen=True, kw_only=True):
     period: Period
 
 
-@dataclass
-class Increments:
+class Increments(NamedTuple):
     """What a worker has yet to add to the fields of the two hashes."""
 
-    totals: Counter[str] = field(default_factory=Counter)
-    minute: Counter[str] = field(default_factory=Counter)
+    totals: Counter[str]
+    minute: Counter[str]
 
-    def add(self, before: Tally, now: Tally) -> None:
-        """Add what happened between two readings of one actor's tally."""
+    def add(self, before: ActorCounts, now: ActorCounts) -> None:
+        """Add what happened between two readings of one actor's counted."""
         counts = Counter[str]()
         for label, count in now.outcomes.items():
             counts[label.partition(":")[0]] += count - before.outcomes.get(label, 0)

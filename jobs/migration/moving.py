@@ -10,14 +10,16 @@ from typing import Any
 import msgspec
 from dramatiq import Message
 
-from jobs import envelope, letters
-from jobs.broker import Broker
-from jobs.durations import MAX_DELAY
-from jobs.errors import InvalidJob
+from jobs.app.broker import Broker
+from jobs.backends.base import raise_first
+from jobs.backends.outgoing import Outgoing, OutgoingJob, OutgoingLetter
+from jobs.core import dead_letter, envelope
+from jobs.core.durations import MAX_DELAY
+from jobs.core.errors import InvalidJob
+from jobs.core.queues import WorkQueue
+from jobs.core.text import shorten
 from jobs.middleware.ordering import Ordering
 from jobs.migration.sources import DEAD, DELAYED, Found, Source
-from jobs.queues import WorkQueue
-from jobs.transport import Parcel, publish_all
 
 # In the order in which a stock worker that is still running would pass messages on.
 _SUFFIXES = {"delayed": DELAYED, "queued": "", "dead": DEAD}
@@ -49,8 +51,7 @@ def survey(source: Source, name: str) -> Moved:
 
 def move(broker: Broker, source: Source, name: str, stopped: Callable[[], bool]) -> Moved:
     queue, moved = broker.work_queue(name), Moved(name)
-    broker.transport.declare(queue.topology)
-    broker.catalog.add(queue.entries())
+    broker.backend.provision([queue])
     for kind, suffix in _SUFFIXES.items():
         if not stopped():
             with closing(source.read(name + suffix)) as pages:
@@ -68,21 +69,21 @@ def _in_use(source: Source, name: str) -> bool:
 
 
 def _move_page(broker: Broker, queue: WorkQueue, page: list[Found], moved: Moved, *, dead: bool) -> int:
-    parcels: list[tuple[Found, Parcel]] = []
+    copies: list[tuple[Found, Outgoing]] = []
     for found in page:
         try:
-            parcel = (_letter if dead else _job)(broker, queue, found)
+            copy = (_letter if dead else _job)(broker, queue, found)
         except InvalidJob as error:
-            story = letters.Story(
-                id=letters.id_for(found.body), queue=queue.name, reason="malformed", error=str(error)
+            story = dead_letter.Story(
+                id=dead_letter.id_for(found.body), queue=queue.name, reason="malformed", error=str(error)
             )
-            parcel, moved.malformed = _pack(broker, queue, story, found, found.body), moved.malformed + 1
-        if parcel.due <= broker.clock() + MAX_DELAY.total_seconds():  # A later one would run early.
-            parcels.append((found, parcel))
-    publish_all(broker.transport, [parcel for _, parcel in parcels], broker.settings.send_timeout)
-    for found, _ in parcels:
+            copy, moved.malformed = _pack(broker, queue, story, found, found.body), moved.malformed + 1
+        if copy.due <= broker.clock() + MAX_DELAY.total_seconds():  # A later one would run early.
+            copies.append((found, copy))
+    raise_first(broker.backend.store([copy for _, copy in copies], broker.settings.send_timeout))
+    for found, _ in copies:
         found.remove()
-    return len(parcels)
+    return len(copies)
 
 
 def _read(queue: WorkQueue, found: Found) -> Message[Any]:
@@ -91,7 +92,7 @@ def _read(queue: WorkQueue, found: Found) -> Message[Any]:
     return message
 
 
-def _job(broker: Broker, queue: WorkQueue, found: Found) -> Parcel:
+def _job(broker: Broker, queue: WorkQueue, found: Found) -> Outgoing:
     """The enqueue hooks ran when it was first sent, and do not run again."""
     send = broker.outgoing(_read(queue, found))
     options, due = send.message.options, send.message.options.get("eta", 0) / 1000
@@ -99,26 +100,26 @@ def _job(broker: Broker, queue: WorkQueue, found: Found) -> Parcel:
         with suppress(InvalidJob):  # The worker will say what is wrong with its arguments.
             broker.find(Ordering).before_send(send)
     body = envelope.encode(send.message)
-    return Parcel(queue.route(options), body, envelope.headers_of(options), due)
+    return OutgoingJob.of(queue, body, options, due)
 
 
-def _letter(broker: Broker, queue: WorkQueue, found: Found) -> Parcel:
+def _letter(broker: Broker, queue: WorkQueue, found: Found) -> Outgoing:
     """Dramatiq keeps a dead message as it was before its last attempt, with the error of the one before."""
     message = _read(queue, found)
     past = {name: message.options.pop(name, None) for name in _OF_PAST_ATTEMPTS}  # A replay starts afresh.
     traceback = str(past["traceback"] or "").strip()
-    story = letters.Story(
+    story = dead_letter.Story(
         id=message.message_id,
         queue=queue.name,
         reason="error",
         actor=message.actor_name,
-        error=letters.shorten(traceback.rpartition("\n")[2] or "Dramatiq kept no error.", letters.MAX_ERROR),
-        traceback=letters.shorten(traceback, letters.MAX_TRACEBACK),
+        error=shorten(traceback.rpartition("\n")[2] or "Dramatiq kept no error.", dead_letter.MAX_ERROR),
+        traceback=shorten(traceback, dead_letter.MAX_TRACEBACK),
         attempts=(past["retries"] or 0) + 1,
     )
     return _pack(broker, queue, story, found, envelope.encode(message))
 
 
-def _pack(broker: Broker, queue: WorkQueue, story: letters.Story, found: Found, body: bytes) -> Parcel:
+def _pack(broker: Broker, queue: WorkQueue, story: dead_letter.Story, found: Found, body: bytes) -> Outgoing:
     story = msgspec.structs.replace(story, died_at=found.died_at or broker.clock())
-    return letters.pack(story, body, queue.dead_route, broker.settings.dead_retention)
+    return OutgoingLetter.of(queue, story, body, broker.settings.dead_retention)

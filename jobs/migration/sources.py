@@ -9,11 +9,11 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Protocol
 
-from jobs.errors import ConfigError
-from jobs.names import Names
-from jobs.rabbitmq.transport import RabbitTransport
-from jobs.settings import Settings, read_settings
-from jobs.store import Store, connect
+from jobs.app.settings import read_settings
+from jobs.backends.rabbitmq.client import Client
+from jobs.core.errors import ConfigError
+from jobs.core.settings import Settings
+from jobs.redis.store import Store, connect
 
 DELAYED, DEAD = ".DQ", ".XQ"
 _PAGE = 100
@@ -56,31 +56,31 @@ def open_source(url: str | None, settings: Settings, redis_namespace: str) -> So
 
 class RabbitSource:
     def __init__(self, settings: Settings) -> None:
-        self._transport = RabbitTransport(settings)
+        self._client = Client(settings)
 
     def discover(self) -> None:
         return None
 
     def count(self, name: str) -> int | None:
-        depth = self._transport.depth(name)
+        depth = self._client.depth(name)
         return None if depth is None else depth.ready
 
     def in_use(self, name: str) -> bool:
-        depth = self._transport.depth(name)
+        depth = self._client.depth(name)
         return depth is not None and depth.consumers > 0
 
     def read(self, name: str) -> Generator[list[Found], None, None]:
-        with self._transport.read(name) as reading:
+        with self._client.read(name) as reading:
             page: list[Found] = []
             for delivery in reading:
-                page.append(Found(delivery.body, delivery.ack, _time_of_death(delivery.headers)))
+                page.append(Found(delivery.body, delivery.complete, _time_of_death(delivery.headers)))
                 if len(page) == _PAGE:
                     yield page
                     page = []
             yield page
 
     def close(self) -> None:
-        self._transport.close()
+        self._client.close()
 
 
 def _time_of_death(headers: Mapping[str, Any]) -> float | None:
@@ -94,7 +94,7 @@ class RedisSource:
     """Ids wait in a list, a worker's set or the sorted set of the dead, and bodies in a hash beside it."""
 
     def __init__(self, url: str, namespace: str) -> None:
-        self._store = Store(url, Names(namespace), lambda url, **_: connect(url, socket_timeout=30))
+        self._store = Store(url, namespace, lambda url, **_: connect(url, socket_timeout=30))
         self._key = self._store.key
 
     def discover(self) -> list[str]:

@@ -10,9 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from jobs import inspection
-from jobs.errors import Error, RedisUnavailable
+from jobs.app.runtime import get_broker
+from jobs.core import background
+from jobs.core.errors import Error, RedisUnavailable
 from jobs.middleware.metrics import send_totals
-from jobs.runtime import get_broker
 
 _FRESH_FOR = 0.5
 _PATIENCE = 4.0
@@ -57,20 +58,12 @@ class QueueMetrics(Collector):
         with self._lock:
             reading = self._reading
             if reading is None or (reading.done() and time.monotonic() - self._read_at > _FRESH_FOR):
-                reading = self._reading = Future()
+                reading = self._reading = background.start("scrape", lambda: list(read()))
                 self._read_at = time.monotonic()
-                threading.Thread(target=_fill, args=[reading], name="jobs-scrape", daemon=True).start()
         try:
             return reading.result(_PATIENCE)
         except TimeoutError:
             raise Error(f"The queues could not be read within {_PATIENCE:g} s.") from None
-
-
-def _fill(reading: Future[list[Metric]]) -> None:
-    try:
-        reading.set_result(list(read()))
-    except Exception as error:
-        reading.set_exception(error)
 
 
 def read() -> Iterator[Metric]:

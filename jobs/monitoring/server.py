@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from jobs.errors import ConfigError
+from jobs.core.errors import ConfigError
 
 log = logging.getLogger("jobs.monitoring")
 

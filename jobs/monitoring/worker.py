@@ -14,14 +14,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from jobs.broker import Servers
+from jobs.app.broker import Servers
+from jobs.app.runtime import get_broker
+from jobs.core.counters import BUCKETS, ActorCounts
+from jobs.core.status import Worker
 from jobs.monitoring.queues import QueueMetrics
 from jobs.monitoring.server import listen
-from jobs.reports import Report
-from jobs.runtime import get_broker
-from jobs.tallies import BUCKETS, Tally
 
 if TYPE_CHECKING:
+    from jobs.worker.protocol import Report
     from jobs.worker.supervisor import Child, Supervisor
 
 STUCK_AFTER = 10.0
@@ -69,15 +70,15 @@ class _Totals:
     def advance(self, before: Report | None, now: Report) -> None:
         """Add what a process has done since its last report."""
         self.cpu_seconds += max(now.cpu_seconds - (before.cpu_seconds if before else 0), 0)
-        earlier = {(tally.queue, tally.actor): tally for tally in before.tallies} if before else {}
-        for tally in now.tallies:
-            labels = tally.queue, tally.actor
-            last = earlier.get(labels) or Tally(*labels)
-            for key, count in (_FROM_ZERO | tally.outcomes).items():
+        earlier = {(own.queue, own.actor): own for own in before.counters} if before else {}
+        for own in now.counters:
+            labels = own.queue, own.actor
+            last = earlier.get(labels) or ActorCounts(*labels)
+            for key, count in (_FROM_ZERO | own.outcomes).items():
                 outcome, _, reason = key.partition(":")
                 self.outcomes[*labels, outcome, reason] += count - last.outcomes.get(key, 0)
-            self.runs[labels].add(_minus(tally.run, last.run), tally.run_seconds - last.run_seconds)
-            self.waits[labels[:1]].add(_minus(tally.wait, last.wait), tally.wait_seconds - last.wait_seconds)
+            self.runs[labels].add(_minus(own.run, last.run), own.run_seconds - last.run_seconds)
+            self.waits[labels[:1]].add(_minus(own.wait, last.wait), own.wait_seconds - last.wait_seconds)
 
 
 def _minus(now: list[int], before: list[int]) -> list[int]:
@@ -95,8 +96,8 @@ class WorkerMetrics(Collector):
 
     def take(self, report: Report) -> None:
         with self._lock:
-            self._totals.advance(self._live.get(report.pid), report)
-            self._live[report.pid] = report
+            self._totals.advance(self._live.get(report.worker.pid), report)
+            self._live[report.worker.pid] = report
 
     def retire(self, child: Child, *, planned: bool) -> None:
         with self._lock:
@@ -105,7 +106,7 @@ class WorkerMetrics(Collector):
 
     def collect(self) -> list[Metric]:
         with self._lock:
-            return [*self._counters(), *_gauges(list(self._live.values()))]
+            return [*self._counters(), *_gauges([each.worker for each in self._live.values()])]
 
     def _counters(self) -> Iterator[Metric]:
         totals = self._totals
@@ -131,7 +132,7 @@ def _histogram(name: str, meaning: str, labels: list[str], values: dict[Labels, 
     return family
 
 
-def _gauges(live: list[Report]) -> Iterable[Metric]:
+def _gauges(live: list[Worker]) -> Iterable[Metric]:
     gauges = [
         ("processes", "Processes that are running.", len(live)),
         ("threads", "Threads for jobs.", sum(each.threads for each in live)),
@@ -166,7 +167,7 @@ class Checks:
         reports = [report for child, report in self._serving() if child.ready]
         if not reports:
             return "No process is taking jobs yet."
-        if not any(report.connected for report in reports):
+        if not any(report.worker.connected for report in reports):
             return "The connection to RabbitMQ is down."
         return self.health()
 
@@ -175,5 +176,5 @@ class Checks:
         return [
             (child, report)
             for child in list(self._supervisor.children)
-            if (report := child.report) is not None and not child.retiring and not report.draining
+            if (report := child.report) is not None and not child.retiring and not report.worker.draining
         ]

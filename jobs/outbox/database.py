@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from jobs.errors import ConfigError
+from jobs.client.hooks import Middleware
+from jobs.core.errors import ConfigError
 
 VENDORS = ("postgresql", "sqlite")
 
@@ -38,3 +39,13 @@ class Database(Connection, Protocol):
 def check_vendor(vendor: str) -> None:
     if vendor not in VENDORS:
         raise ConfigError(f"The outbox needs PostgreSQL or SQLite, and this database is {vendor}.")
+
+
+class OutboxWriter(Middleware):
+    def outbox(self) -> Database | None:
+        """Where a relay finds the rows, or None while the outbox is turned off."""
+        raise NotImplementedError
+
+    def release_held(self) -> None:
+        """Publish what the application has committed. The test kit calls it, as it has no relay."""
+        raise NotImplementedError

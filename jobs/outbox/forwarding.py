@@ -1,4 +1,4 @@
-"""One batch on its way from the table to RabbitMQ."""
+"""One batch on its way from the table to the broker."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
-from jobs.broker import Broker
-from jobs.errors import BrokerUnavailable, Error, SendTimeout
+from jobs.backends.outgoing import Outgoing
+from jobs.core.errors import BrokerUnavailable, Error, SendTimeout
 from jobs.outbox import table
 from jobs.outbox.database import Database
-from jobs.outbox.entries import Parcels
+from jobs.outbox.entries import message_of
 from jobs.outbox.table import Row
+
+if TYPE_CHECKING:
+    from jobs.app.broker import Broker
 
 log = logging.getLogger("jobs.outbox")
 
@@ -62,7 +64,6 @@ class Forwarder:
     def __init__(self, broker: Broker, database: Database) -> None:
         self._broker = broker
         self._database = database
-        self._parcels = Parcels(broker)
 
     @property
     def patience(self) -> float:
@@ -83,24 +84,19 @@ class Forwarder:
 
     def _publish(self, wave: list[Row], done: Forwarded) -> None:
         stopped = {row.entry.order_hash for row, _ in done.failed}
-        answers: SimpleQueue[tuple[Row, Error | None]] = SimpleQueue()
-        deadline, expected = time.monotonic() + self._broker.settings.send_timeout, 0
-
-        def answer(row: Row, error: Error | None) -> None:
-            answers.put((row, error))
-
+        messages: list[tuple[Row, Outgoing]] = []
         for row in wave:
-            if row.entry.order_hash is not None and row.entry.order_hash in stopped:
-                continue
-            try:
-                # With one deadline for all, no row outlives the one before it.
-                self._parcels.publish(row.entry, partial(answer, row), deadline - time.monotonic())
-                expected += 1
-            except Error as error:
-                done.failed.append((row, error))
-                stopped.add(row.entry.order_hash)
-        for _ in range(expected):
-            row, refusal = answers.get()
+            if row.entry.order_hash is None or row.entry.order_hash not in stopped:
+                try:
+                    messages.append((row, message_of(row.entry, self._broker)))
+                except Error as error:
+                    done.failed.append((row, error))
+                    stopped.add(row.entry.order_hash)
+        # They share one deadline, so no row outlives the one before it.
+        errors = self._broker.backend.store(
+            [each for _, each in messages], self._broker.settings.send_timeout
+        )
+        for (row, _), refusal in zip(messages, errors, strict=True):
             if refusal is None:
                 done.sent.append(row)
             else:

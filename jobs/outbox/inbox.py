@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 
-from jobs.errors import Error
-from jobs.job import running_job
+from jobs.core.errors import Error
+from jobs.core.job import running_job
 
 _LONGEST_KEY = 255
 

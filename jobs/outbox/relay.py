@@ -7,19 +7,24 @@ import math
 import random
 import time
 from contextlib import closing
+from typing import TYPE_CHECKING
 
-from jobs.broker import Broker
-from jobs.errors import BrokerUnavailable, ConfigError, Error
+from jobs.core.errors import BrokerUnavailable, ConfigError, Error
+from jobs.core.logs import OutageLog
 from jobs.outbox import table
 from jobs.outbox.database import Database
 from jobs.outbox.forwarding import Forwarded, Forwarder
 from jobs.outbox.wakeups import Wakeups
+
+if TYPE_CHECKING:
+    from jobs.app.broker import Broker
 
 log = logging.getLogger("jobs.outbox")
 
 POLL = {"postgresql": 1.0, "sqlite": 0.1}
 _PAUSE_IN_OUTAGE = 1.0
 _COUNT_EVERY = 2.0
+_KEEPS_TRYING = "%s The rows stay in the outbox, and the relay keeps trying."
 
 
 class Relay:
@@ -37,7 +42,8 @@ class Relay:
         self._poll = poll or POLL[database.vendor]
         self._next_count = 0.0 if counting else math.inf
         self._expected_back = math.inf
-        self._problems: dict[str, str] = {}
+        self._database_outage = OutageLog(log, _KEEPS_TRYING, "The database is back.")
+        self._broker_outage = OutageLog(log, _KEEPS_TRYING, "The broker is back.")
         self._ready = self._stopping = False
 
     def run(self) -> None:
@@ -78,10 +84,10 @@ class Relay:
         return "The relay is stuck." if time.monotonic() > self._expected_back else None
 
     def unready(self) -> str | None:
-        if "database" in self._problems or not self._ready:
+        if self._database_outage.problem or not self._ready:
             return "The database is unavailable."
         try:
-            self._broker.transport.depth(self._broker.names.own("catalog"))
+            self._broker.backend.ping()
         except BrokerUnavailable as error:
             return str(error)
         return None
@@ -99,12 +105,12 @@ class Relay:
             # Counting reads the whole table, and must not slow the relaying of a large one.
             self._next_count = time.monotonic() + max(_COUNT_EVERY, 20 * (time.monotonic() - started))
         done = self._forward()
-        self._note("database", None)
+        self._database_outage.note(None)
         if done.outage is not None:
-            self._note("broker", str(done.outage))
+            self._broker_outage.note(done.outage)
             return (0 if done.sent else _PAUSE_IN_OUTAGE), False
         if done.sent:
-            self._note("broker", None)
+            self._broker_outage.note(None)
         if done.sent or done.failed or done.contended:
             return _pause(done), False
         return min(self._poll, max(self._next_count - time.monotonic(), 0)), True
@@ -123,18 +129,9 @@ class Relay:
 
     def _lost_database(self, error: Exception) -> None:
         self.backlog = None
-        self._note("database", _describe(error))
+        self._database_outage.note(_describe(error))
         self._wakeups.disconnected()
         self._database.close()
-
-    def _note(self, subject: str, problem: str | None) -> None:
-        """Log an outage once when it begins, and once when it ends."""
-        if problem is not None and subject not in self._problems:
-            self._problems[subject] = problem
-            log.warning("%s The rows stay in the outbox, and the relay keeps trying.", problem)
-        elif problem is None and subject in self._problems:
-            del self._problems[subject]
-            log.info("The %s is back.", subject)
 
 
 def relay_here(broker: Broker, database: Database) -> None:

@@ -12,29 +12,29 @@ from unittest import mock
 
 import dramatiq
 
-from jobs import carry, declaring, envelope
-from jobs.arguments import arguments_of
-from jobs.broker import Servers
-from jobs.catalog import Catalog
-from jobs.durations import parse_duration
-from jobs.errors import ConfigError, Error, InvalidJob
-from jobs.events import envelope as events
-from jobs.events.topics import check_pattern, matches
-from jobs.job import Job
+from jobs.app.broker import Servers
+from jobs.app.runtime import get_broker
+from jobs.backends.memory import MemoryBackend
+from jobs.backends.outgoing import Outgoing, OutgoingEvent, OutgoingJob
+from jobs.client.hooks import Middleware
+from jobs.core import envelope, retry_state
+from jobs.core.arguments import arguments_of
+from jobs.core.durations import parse_duration
+from jobs.core.errors import ConfigError, Error, InvalidJob
+from jobs.core.events import envelope as events
+from jobs.core.events.topics import check_pattern, matches
+from jobs.core.job import Job
+from jobs.core.outcomes import Again, Dead, Done
+from jobs.core.queues import WorkQueue
+from jobs.core.settings import Settings
 from jobs.middleware.control import Control
 from jobs.middleware.cron import Cron
-from jobs.names import Names
-from jobs.outcomes import Again, Dead, Done
-from jobs.queues import WorkQueue
-from jobs.runtime import get_broker
-from jobs.settings import Settings
-from jobs.store import Store
+from jobs.outbox.database import OutboxWriter
+from jobs.redis.store import Store
 from jobs.testing import stores
 from jobs.testing.clock import Clock
 from jobs.testing.inline import InlineWorker
-from jobs.testing.memory import MemoryTransport
 from jobs.testing.records import Drained, Run, Sent
-from jobs.transport import Parcel
 
 Duration = timedelta | str
 
@@ -66,12 +66,12 @@ class Harness:
 
     def __enter__(self) -> Self:
         broker = self._broker = get_broker()
-        if isinstance(broker.transport, MemoryTransport):
+        if isinstance(broker.backend, MemoryBackend):
             raise ConfigError("A harness is open already. Use that one.")
         real, self._undo = broker.servers, ExitStack()
-        self._transport = MemoryTransport(broker.names, self._clock.time)
-        self._transport.prepare = self._served
-        self._worker = InlineWorker(broker, self._transport, self._clock)
+        self._backend = MemoryBackend(self._clock.time)
+        self._backend.prepare = self._served
+        self._worker = InlineWorker(broker, self._backend, self._clock)
         self._connect = stores.connector(self._wait)
         self._undo.callback(self._restore, real)
         self._undo.callback(self._worker.close)
@@ -79,7 +79,7 @@ class Harness:
         for module in (dramatiq.message, *stores.timekeepers()):
             self._patch(module, "time", self._clock)
         broker.use(self._servers(real.settings))
-        self._tell("forget")
+        self._reset_middleware()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -94,16 +94,16 @@ class Harness:
     def sent(self, actor: dramatiq.Actor[Any, Any] | str | None = None) -> list[Sent]:
         """Every job sent so far, or those of one actor, whether or not they have run. A retry is no send."""
         name = getattr(actor, "actor_name", actor)
-        found = (self._read(at, parcel) for at, parcel in self._published())
+        found = (self._read(at, outgoing) for at, outgoing in self._published())
         return [each for each in found if each is not None and name in (None, each.actor_name)]
 
     def published(self, pattern: str = "#") -> list[events.Event[Any]]:
         """The events published so far whose topics match."""
         pattern, found = check_pattern(pattern), []
-        for _, parcel in self._published():
-            if parcel.route.exchange != self._broker.names.work:
+        for _, outgoing in self._published():
+            if isinstance(outgoing, OutgoingEvent):
                 with suppress(InvalidJob):
-                    found.append(events.decode(parcel.body).event())
+                    found.append(events.decode(outgoing.body).event())
         return [event for event in found if matches(pattern, event.topic)]
 
     def clear(self) -> None:
@@ -150,10 +150,10 @@ class Harness:
         while not until():
             self._catch_up()
             paused = self._follow_controls()
-            chosen = declaring.choose(self._broker, names) if names else self._served()
+            chosen = self._broker.served(names) if names else self._served()
             served = [queue for queue in chosen if queue.name not in paused]
-            before = len(self._transport.published)
-            if self._worker.step(served) or self._worker.ended:
+            before = len(self._backend.sent)
+            if self._worker.work(served) or self._worker.ended:
                 self._review(
                     before,
                     self.raise_errors if raise_errors is None else raise_errors,
@@ -170,7 +170,7 @@ class Harness:
 
     def _move_on(self, end: float) -> bool:
         """Go to the next moment at which something is due. False if the clock is at `end`, or nothing is."""
-        now, moment = self._clock.time(), min(self._transport.next_due, self._clock.next_due, end)
+        now, moment = self._clock.time(), min(self._backend.next_due, self._clock.next_due, end)
         if not math.isinf(moment):  # A schedule never ends, so its ticks alone keep no run going.
             tick = self._broker.find(Cron).next_tick() if self.cron else None
             self._clock.move_to(min(moment, tick) if tick and tick > now else moment)
@@ -187,7 +187,7 @@ class Harness:
                 raise ConfigError(f"{run.actor_name}: {stores.MISSING}")
             # Were a repeat's own sends repeated too, a chain would double at each link.
             if job.delivery.redelivered or job.identity in self._echoes:
-                sent = (self._read(*each) for each in self._transport.published[published_before:])
+                sent = (self._read(*each) for each in self._backend.sent[published_before:])
                 self._echoes |= {f"{each.queue_name}:{each.id}" for each in sent if each}
             fresh = job.identity not in self._repeated and job.identity not in self._echoes
             if twice and fresh and run.outcome == "succeeded":
@@ -205,14 +205,15 @@ class Harness:
         """The queues that have an actor. They exist as they would once a worker had started."""
         names = {actor.queue_name for actor in self._broker.actors.values()}
         queues = [queue for name, queue in self._broker.queues.items() if name in names]
-        for queue in queues:
-            self._transport.need(queue.topology)
+        self._backend.declare(queues)
         return queues
 
     def _catch_up(self) -> None:
         if self._undo is None:
             raise ConfigError("The harness is not open. Write: with jobs.testing.Harness() as harness: ...")
-        self._tell("release_held")
+        for each in self._broker.middleware:
+            if isinstance(each, OutboxWriter):
+                each.release_held()
         if self.cron:
             if not stores.is_installed():
                 raise ConfigError(f"cron: {stores.MISSING}")
@@ -229,45 +230,43 @@ class Harness:
                 control.refresh()
         return control.paused
 
-    def _published(self) -> list[tuple[float, Parcel]]:
+    def _published(self) -> list[tuple[float, Outgoing]]:
         self._catch_up()
-        return self._transport.published[self._forgotten :]
+        return self._backend.sent[self._forgotten :]
 
-    def _read(self, at: float, parcel: Parcel) -> Sent | None:
-        if parcel.route.exchange != self._broker.names.work or carry.HEADER in (parcel.headers or {}):
+    def _read(self, at: float, outgoing: Outgoing) -> Sent | None:
+        if not isinstance(outgoing, OutgoingJob) or retry_state.HEADER in (outgoing.headers or {}):
             return None
         try:
-            message = envelope.decode(parcel.body, parcel.headers)
+            message = envelope.decode(outgoing.body, outgoing.headers)
         except InvalidJob:  # An event that is being replayed.
             return None
         args, kwargs = message.args, message.kwargs
         with suppress(InvalidJob):
             args, kwargs = arguments_of(self._broker.actors.get(message.actor_name), message)
-        delay = timedelta(seconds=max(parcel.due - at, 0))
+        delay = timedelta(seconds=max(outgoing.due - at, 0))
         return Sent(
             message.message_id, message.actor_name, message.queue_name, args, kwargs, delay, message.options
         )
 
     def _servers(self, settings: Settings) -> Servers:
-        names = self._transport.names = Names(settings.namespace)
-        store = Store("redis://memory", names, self._connect)
-        catalog = Catalog(self._transport, names, settings.send_timeout)
-        return Servers(settings, names, self._transport, store, catalog, self._clock.time, self._clock.skip)
+        store = Store("redis://memory", settings.namespace, self._connect)
+        return Servers(settings, self._backend, store, self._clock.time, self._clock.skip)
 
     def _patch(self, owner: object, name: str, value: object) -> None:
         assert self._undo is not None
         self._undo.enter_context(mock.patch.object(owner, name, value, create=True))
 
-    def _tell(self, news: str) -> None:
+    def _reset_middleware(self) -> None:
         for each in self._broker.middleware:
-            if hasattr(each, news):
-                getattr(each, news)()
+            if isinstance(each, Middleware):
+                each.reset()
 
     def _restore(self, real: Servers) -> None:
         ours = self._broker.use(real)
         if ours is None or ours.settings != real.settings:  # The test has called jobs.configure().
             self._broker.close()
-        self._tell("forget")
+        self._reset_middleware()
 
 
 def _run_of(job: Job) -> Run:

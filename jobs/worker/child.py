@@ -11,14 +11,15 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from pkgutil import resolve_name
+from pkgutil import resolve_name  # noqa: TID251
 from typing import NoReturn
 
 import msgspec
 
-from jobs import loader, logs
-from jobs.errors import ConfigError
-from jobs.job import running_job
+from jobs.app import loader
+from jobs.core import logs
+from jobs.core.errors import ConfigError
+from jobs.core.job import running_job
 from jobs.worker.process import Stop, Worker
 from jobs.worker.protocol import BAD_SETUP, News, Start
 

@@ -5,25 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import ctypes
-import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from dramatiq.asyncio import EventLoopThread, set_event_loop_thread
+from jobs.core.job import Job, running_job
+from jobs.execution.executor import Executor, advance, invoke, start_event_loop
+from jobs.worker.deadlines import Deadlines
 
-from jobs.job import Job, running_job
-from jobs.worker.board import Board
-from jobs.worker.plans import Plan
-from jobs.worker.runner import Runner
-from jobs.worker.settling import Settler
+T = TypeVar("T")
 
-log = logging.getLogger("jobs.worker")
 _PRIORITIES = 1_000  # Beyond this, in either direction, all are alike.
 
 
@@ -34,7 +30,7 @@ def _nothing() -> None:
 class Pool:
     """Jobs wait by priority. Whoever removes one from `waiting` or `running` owns it, which needs no lock."""
 
-    def __init__(self, size: int, runner: Runner, settler: Settler, board: Board) -> None:
+    def __init__(self, size: int, executor: Executor, deadlines: Deadlines) -> None:
         self.size = size
         self.closed = False  # No waiting job starts.
         self.waiting: dict[Job, bool] = {}
@@ -44,9 +40,8 @@ class Pool:
         self.on_start: Callable[[], None] = _nothing
         self.on_end: Callable[[], None] = _nothing
         self.on_free: Callable[[], None] | None = None  # Called once.
-        self._runner = runner
-        self._settler = settler
-        self._board = board
+        self._executor = executor
+        self._deadlines = deadlines
         self._lines: dict[int, deque[Job]] = {}
         self._lock = threading.Lock()
 
@@ -104,18 +99,9 @@ class Pool:
                     self.running[job] = True
                     self.on_start()
                     return job
-                if job.keeper is not None:
-                    job.keeper.release(job)
+                if job.ordering is not None:
+                    job.ordering.finish(job)
         return None
-
-    def _end(self, job: Job, plan: Plan, plain: bool) -> None:
-        if job.abandoned:
-            return
-        try:
-            self._settler.settle(job, plan, self._runner.finish(job, plan, plain), plain)
-        except BaseException:
-            log.exception("Unexpected error after a job. It goes back to its queue.")
-            job.keeper.hold(job, None) if job.keeper else job.delivery.requeue()
 
     def _vacate(self, job: Job, began: float) -> None:
         self.running.pop(job, None)
@@ -127,92 +113,90 @@ class Pool:
             on_free()
 
 
-class _Seat:
-    def __init__(self, number: int) -> None:
+class _ThreadSlot:
+    """One thread, which can be interrupted while a job's function runs on it and at no other time."""
+
+    def __init__(self, number: int, deadlines: Deadlines) -> None:
         self.number = number
         self.lock = threading.Lock()
         self.job: Job | None = None  # Set only while its function runs.
         self.interrupted = False
         self.thread: Any = None
+        self._deadlines = deadlines
+
+    async def step(self, job: Job, step: Callable[[Job], T]) -> T:
+        return step(job)
+
+    async def call(self, job: Job) -> None:
+        self._deadlines.post(self.number, job.deadline, f"{job.queue.name}:{job.id}")
+        try:
+            try:
+                self.job = job
+                job.result = invoke(job)
+            finally:
+                self._shield()
+        except BaseException as error:  # An interruption may have struck in the `finally`.
+            job.error = error
+            self._shield()
+        self._deadlines.clear(self.number)
+
+    def _shield(self) -> None:
+        """From here on no interruption comes, not even one that is already on its way."""
+        with self.lock:
+            self.job = None
+            if self.interrupted:
+                self.interrupted = False
+                _raise_in(self.thread, None)
 
 
 class ThreadPool(Pool):
     def start(self) -> None:
         self._wakes: SimpleQueue[Job | bool | None] = SimpleQueue()
-        self._seats = [_Seat(number) for number in range(self.size)]
-        for seat in self._seats:
-            seat.thread = threading.Thread(
-                target=self._work, args=[seat], name=f"jobs-{seat.number}", daemon=True
+        self._slots = [_ThreadSlot(number, self._deadlines) for number in range(self.size)]
+        for slot in self._slots:
+            slot.thread = threading.Thread(
+                target=self._work, args=[slot], name=f"jobs-{slot.number}", daemon=True
             )
-            seat.thread.start()
+            slot.thread.start()
 
     def interrupt(self, job: Job, kind: type[BaseException]) -> bool:
-        for seat in self._seats:
-            with seat.lock:
-                if seat.job is job:
-                    seat.interrupted = True
-                    _raise_in(seat.thread, ctypes.py_object(kind))
+        for slot in self._slots:
+            with slot.lock:
+                if slot.job is job:
+                    slot.interrupted = True
+                    _raise_in(slot.thread, ctypes.py_object(kind))
                     return True
         return False
 
     def abandon(self, job: Job) -> bool:
-        for seat in self._seats:
-            with seat.lock:
-                if seat.job is job:
+        for slot in self._slots:
+            with slot.lock:
+                if slot.job is job:
                     job.abandoned = self.running.pop(job)
-                    self._board.clear(seat.number)
+                    self._deadlines.clear(slot.number)
         return job.abandoned
 
     def stop(self) -> None:
-        for _ in self._seats:
+        for _ in self._slots:
             self._wakes.put(False)
         deadline = time.monotonic() + 2
-        for seat in self._seats:
-            if seat.job is None:
-                seat.thread.join(max(deadline - time.monotonic(), 0))
+        for slot in self._slots:
+            if slot.job is None:
+                slot.thread.join(max(deadline - time.monotonic(), 0))
 
     def _wake(self, job: Job | None) -> None:
         self._wakes.put(job)
 
-    def _work(self, seat: _Seat) -> None:
-        broker = self._runner.broker
-        broker.emit_after("worker_thread_boot", seat.thread)
+    def _work(self, slot: _ThreadSlot) -> None:
+        broker = self._executor.broker
+        broker.emit_after("worker_thread_boot", slot.thread)
         while (woken := self._wakes.get()) is not False:
             if (job := woken if isinstance(woken, Job) else self._next()) is not None:
-                self._run(job, seat)
+                began = time.monotonic()
+                advance(self._executor.execute(job, slot))
+                self._vacate(job, began)
             job = woken = None
-        broker.emit_before("worker_thread_shutdown", seat.thread)
-
-    def _run(self, job: Job, seat: _Seat) -> None:
-        runner, began, plain = self._runner, time.monotonic(), False
-        plan = runner.plan(job)
-        try:
-            plain = runner.enlist(job, plan)
-            if runner.begin(job, plan):
-                self._call(job, plan, seat)
-        except BaseException as error:
-            job.error, job.started = error, job.started or began
-            _stand_up(seat)
-        self._board.clear(seat.number)
-        self._end(job, plan, plain)
-        self._vacate(job, began)
-
-    def _call(self, job: Job, plan: Plan, seat: _Seat) -> None:
-        self._board.post(seat.number, job.deadline, f"{job.queue.name}:{job.id}")
-        seat.job = job
-        try:
-            job.result = self._runner.call(job, plan)
-        finally:
-            _stand_up(seat)
-
-
-def _stand_up(seat: _Seat) -> None:
-    """From here on no interruption comes, not even one that is already on its way."""
-    with seat.lock:
-        seat.job = None
-        if seat.interrupted:
-            seat.interrupted = False
-            _raise_in(seat.thread, None)
+        broker.emit_before("worker_thread_shutdown", slot.thread)
 
 
 def _raise_in(thread: threading.Thread, kind: object) -> None:
@@ -221,21 +205,17 @@ def _raise_in(thread: threading.Thread, kind: object) -> None:
 
 class TaskPool(Pool):
     def start(self, threads: int) -> None:
-        """`threads` serve the hooks that may block. The seat on the board after theirs is ours."""
-        self._seat = threads
+        """`threads` serve the hooks that may block. Among the deadlines, the slot after theirs is ours."""
+        self._slot = threads
         self._latest = 0.0
         self._woken = False
         self._calls: dict[Job, asyncio.Task[Any] | None] = {}
         self._interruptions: dict[Job, type[BaseException]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._hooks = ThreadPoolExecutor(threads, "jobs-hooks")
-        thread = EventLoopThread(logging.getLogger("jobs.worker.loop"))
-        thread.logger.setLevel(logging.WARNING)
-        thread.daemon, self._loop = True, thread.loop
+        self._loop = start_event_loop().loop
         self._owners: WeakKeyDictionary[asyncio.Task[Any], Job] = WeakKeyDictionary()
         self._loop.set_task_factory(self._make_task)
-        thread.start(timeout=60)
-        set_event_loop_thread(thread)  # Dramatiq code may call an async actor from a thread.
 
     def interrupt(self, job: Job, kind: type[BaseException]) -> bool:
         if (task := self._calls.get(job)) is not None:
@@ -279,38 +259,34 @@ class TaskPool(Pool):
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    async def step(self, job: Job, step: Callable[[Job], T]) -> T:
+        if job.plain and job.error is None and job.outcome is None:
+            return step(job)
+        if job.context is None:
+            job.context = contextvars.copy_context()
+        return await self._loop.run_in_executor(self._hooks, job.context.run, step, job)
+
+    async def call(self, job: Job) -> None:
+        call = self._call(job)
+        await (call if job.context is None else self._loop.create_task(call, context=job.context))
+
     async def _run(self, job: Job) -> None:
-        runner, began, plain = self._runner, time.monotonic(), False
-        plan, context = runner.plan(job), None
-        try:
-            if plain := runner.enlist(job, plan):
-                if runner.begin(job, plan):
-                    await self._call(job, plan)
-            elif await self._loop.run_in_executor(
-                self._hooks, (context := contextvars.Context()).run, runner.begin, job, plan
-            ):
-                await self._loop.create_task(self._call(job, plan), context=context)
-        except BaseException as error:
-            job.error, job.started = error, job.started or began
-        if plain and job.started and job.error is None:
-            self._end(job, plan, plain)
-        else:
-            context = contextvars.copy_context() if context is None else context
-            await self._loop.run_in_executor(self._hooks, context.run, self._end, job, plan, plain)
+        began = time.monotonic()
+        await self._executor.execute(job, self)
         self._vacate(job, began)
         if not self.running:
             self._latest = 0.0
-            self._board.clear(self._seat)
+            self._deadlines.clear(self._slot)
         if self.waiting:
             self._fill()
 
-    async def _call(self, job: Job, plan: Plan) -> None:
+    async def _call(self, job: Job) -> None:
         if job.deadline > self._latest:
             self._latest = job.deadline + 1
-            self._board.post(self._seat, self._latest, "")
+            self._deadlines.post(self._slot, self._latest, "")
         self._calls[job] = asyncio.current_task()
         try:
-            job.result = await self._runner.call(job, plan)
+            job.result = await invoke(job)
         except asyncio.CancelledError as error:
             kind = self._interruptions.get(job)
             job.error = kind().with_traceback(error.__traceback__) if kind else error

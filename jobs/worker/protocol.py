@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import msgspec
 
-from jobs.reports import Report
-from jobs.settings import Settings
+from jobs.core.counters import ActorCounts
+from jobs.core.settings import Settings
+from jobs.core.status import Worker
 
 BAD_SETUP = 3  # The exit status of a process that can never start.
 
@@ -27,10 +28,19 @@ class Start(msgspec.Struct, frozen=True, kw_only=True):
     options: Options
     parent: int
     pipe: int = -1
-    board: int = -1
+    deadlines: int = -1
     overdue: list[str] = []  # Jobs past their time limit in the frozen process that this one replaces.
     overdue_alone: bool = False
     fork: str | None = None  # Run this function of a middleware's `forks`, and no jobs.
+
+
+class Report(msgspec.Struct, frozen=True):
+    """What a process says of itself once a second."""
+
+    worker: Worker
+    counters: list[ActorCounts]
+    turning: bool  # Whether its I/O thread is alive and well.
+    cpu_seconds: float
 
 
 class News(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -15,12 +15,11 @@ from typing import Any
 
 import msgspec
 
-from jobs.durations import format_duration
-from jobs.errors import ConfigError, Error
-from jobs.reports import Report
-from jobs.settings import Settings
-from jobs.worker.board import Board
-from jobs.worker.protocol import News, Options, Start
+from jobs.core.durations import format_duration
+from jobs.core.errors import ConfigError, Error
+from jobs.core.settings import Settings
+from jobs.worker.deadlines import Deadlines
+from jobs.worker.protocol import News, Options, Report, Start
 
 log = logging.getLogger("jobs.worker")
 
@@ -34,6 +33,7 @@ _BOOT = """import json, sys
 sys.path[:] = json.loads(sys.argv.pop())
 from jobs.worker.child import main
 main(sys.argv.pop())"""
+_SIGNALS = {each.value: each.name for each in signal.Signals}  # Real-time signals have no names.
 _decode = msgspec.json.Decoder(News).decode
 
 
@@ -46,14 +46,16 @@ class Child:
         self.silent_ticks = 0
         self.replaces: Child | None = None  # A frozen process, killed once this one has marked its jobs.
         self.fork: str | None = details.get("fork")
-        self.board = Board.create(options.threads + 1)
+        self.deadlines = Deadlines.create(options.threads + 1)
         self.pipe, pipe = os.pipe()
         self._unread = b""
-        start = Start(options=options, parent=os.getpid(), pipe=pipe, board=self.board.descriptor, **details)
+        start = Start(
+            options=options, parent=os.getpid(), pipe=pipe, deadlines=self.deadlines.descriptor, **details
+        )
         arguments = [msgspec.json.encode(each).decode() for each in (start, sys.path)]
         command = [sys.executable, "-P", "-c", _BOOT, *arguments]
         self.process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, pass_fds=[pipe, self.board.descriptor]
+            command, stdin=subprocess.DEVNULL, pass_fds=[pipe, self.deadlines.descriptor]
         )
         self.pid = self.process.pid
         os.close(pipe)
@@ -101,9 +103,9 @@ class Supervisor:
             self._obey_signals()
             self._replenish()
             for key, _ in self._selector.select(0.01 if self.stopping else _TICK):
-                self._hear(key.data)
+                self._read_news(key.data)
             for child in [child for child in self.children if child.process.poll() is not None]:
-                self._bury(child)
+                self._reap(child)
             if time.monotonic() - self.ticked >= _TICK:
                 self.ticked = time.monotonic()
                 self._look_for_frozen()
@@ -145,8 +147,8 @@ class Supervisor:
         ):
             self._spawn()
 
-    def _hear(self, child: Child) -> bool:
-        """False when there was nothing to hear."""
+    def _read_news(self, child: Child) -> bool:
+        """False when there was nothing to read."""
         said = child.read()
         if said is None and child.pipe in self._selector.get_map():
             self._selector.unregister(child.pipe)
@@ -160,10 +162,10 @@ class Supervisor:
                 child.retiring = True
                 log.warning("Replacing process %d: %s.", child.pid, news.retiring)
             if news.ready:
-                self._welcome(child, news)
+                self._mark_ready(child, news)
         return bool(said)
 
-    def _welcome(self, child: Child, news: News) -> None:
+    def _mark_ready(self, child: Child, news: News) -> None:
         child.ready, self._failed_starts = True, 0
         if child.replaces is not None:
             child.replaces.kill()
@@ -179,24 +181,25 @@ class Supervisor:
                 ", ".join(news.queues),
             )
 
-    def _bury(self, child: Child) -> None:
-        while self._hear(child):
+    def _reap(self, child: Child) -> None:
+        while self._read_news(child):
             pass
         if child.pipe in self._selector.get_map():
             self._selector.unregister(child.pipe)
         os.close(child.pipe)
-        child.board.close()
+        child.deadlines.close()
         self.children = [each for each in self.children if each is not child]
         self.on_exit(child)
         if child.replaces is not None:
             child.replaces.kill()
         self._obey_signals()
         if not (self.stopping or child.retiring or child.fork):
-            self._mourn(child)
+            self._plan_restart(child)
 
-    def _mourn(self, child: Child) -> None:
+    def _plan_restart(self, child: Child) -> None:
         status = child.process.returncode
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+        name = _SIGNALS.get(-status, f"signal {-status}")
+        how = f"was killed by {name}" if status < 0 else f"ended with status {status}"
         never_ran = not child.ready and child.report is None and status >= 0
         self._failed_starts += never_ran
         hopeless = self._failed_starts >= _MOST_FAILED_STARTS and not any(
@@ -221,7 +224,7 @@ class Supervisor:
                 or any(each.replaces is child for each in self.children)
             ):
                 continue
-            running = child.board.read()
+            running = child.deadlines.read()
             if overdue := [identity for deadline, identity in running if deadline < time.monotonic() - 1]:
                 log.warning("Replacing process %d: a job holds the GIL past its time limit.", child.pid)
                 child.retiring = True

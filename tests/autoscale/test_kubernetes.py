@@ -12,9 +12,9 @@ import pytest
 import yaml
 
 from jobs.autoscale.targets.base import TargetError, Worker
+from jobs.core.errors import ConfigError
 from jobs.dev.process import Server, free_port
 from jobs.dev.programs import install
-from jobs.errors import ConfigError
 from support import wait_until
 from support.tls import make_tls
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jobs.autoscale.readings import Bounds, QueueLoad, Reading
 from jobs.autoscale.steps import DEFAULT_TABLE, StepPolicy, Table
 from jobs.autoscale.waiting import WaitPolicy
-from jobs.errors import ConfigError
+from jobs.core.errors import ConfigError
 
 WIDE = Bounds(0, 100)
 

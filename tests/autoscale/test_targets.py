@@ -17,8 +17,8 @@ from jobs.autoscale.targets.command import Command
 from jobs.autoscale.targets.heroku import Heroku
 from jobs.autoscale.targets.local import Local
 from jobs.autoscale.targets.supervisor import Supervisor
+from jobs.core.errors import ConfigError
 from jobs.dev.process import Server, free_port
-from jobs.errors import ConfigError
 from support import wait_until
 
 

@@ -1,4 +1,4 @@
-"""The pure logic: durations, backoff, the ladder's keys, windows, partitions and settings."""
+"""The pure logic: durations, backoff, the keys of delays, windows, partitions and settings."""
 
 import math
 import zlib
@@ -12,15 +12,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jobs import ConfigError, ladder
-from jobs.durations import parse_duration
-from jobs.envelope import new_id
-from jobs.middleware.retries import backoff
-from jobs.names import Names, slot_of
-from jobs.settings import read_settings
-from jobs.worker.feeds import PlainFeed, window_for
-from jobs.worker.shares import assign
+from jobs import ConfigError
+from jobs.app.settings import read_settings
+from jobs.backends.rabbitmq import delays
+from jobs.backends.rabbitmq.names import Names, slot_of
+from jobs.core.durations import parse_duration
+from jobs.core.envelope import new_id
+from jobs.core.retries import backoff
+from jobs.worker.assignment import assign
 from jobs.worker.supervisor import restart_pause
+from jobs.worker.windows import AdaptiveWindow, window_for
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 
@@ -53,12 +54,12 @@ def test_backoff_doubles_and_keeps_its_jitter_at_the_ceiling():
 
 @quick
 @given(st.floats(0.001, 366 * 86400))
-def test_a_ladder_key_spells_the_delay_rounded_up(seconds):
-    exchange, key = ladder.entry(Names("n"), seconds, "a.b")
-    ticks = int(key[: 2 * ladder.LEVELS].replace(".", ""), 2)
+def test_a_routing_key_spells_the_delay_rounded_up(seconds):
+    exchange, key = delays.entry(Names("n"), seconds, "a.b")
+    ticks = int(key[: 2 * delays.LEVELS].replace(".", ""), 2)
     assert seconds - 1e-6 <= ticks / 8 < seconds + 0.125
     assert exchange == f"n:delay.{int(math.log2(ticks))}"
-    assert ladder.destination_of(key) == "a.b"
+    assert key[2 * delays.LEVELS :] == "a.b"
 
 
 def test_the_window_follows_duration_and_size():
@@ -68,24 +69,24 @@ def test_the_window_follows_duration_and_size():
 
 
 @pytest.fixture
-def feed():
+def steered():
     consumer, pool = Mock(settled=True, full=False, held=0, window=8), Mock(size=8, free=8, waiting=[])
-    return PlainFeed(Mock(), Mock(), Mock(), Mock(consumer=lambda *_: consumer), pool)
+    return AdaptiveWindow(Mock(), Mock(), Mock(**{"broker.backend.consume.return_value": consumer}), pool)
 
 
-def test_a_queue_keeps_its_share_of_the_window_between_two_deliveries(feed):
-    assert not feed.has_work(now=0)
-    feed.received = 1
-    assert [feed.has_work(now) for now in (1, 1.5, 2.5)] == [True, True, False]
+def test_a_queue_keeps_its_share_of_the_window_between_two_deliveries(steered):
+    assert not steered.has_work(now=0)
+    steered.received = 1
+    assert [steered.has_work(now) for now in (1, 1.5, 2.5)] == [True, True, False]
 
 
-def test_the_window_widens_although_every_job_is_acked_between_two_looks(feed):
-    feed.received = 1
-    feed.steer(now=1, duration=0.00002, sharing=0)
-    feed.consumer.take.assert_not_called()
-    feed.received = 8
-    feed.steer(now=2, duration=0.00002, sharing=0)
-    feed.consumer.take.assert_called_once_with(1000)
+def test_the_window_widens_although_every_job_is_acked_between_two_looks(steered):
+    steered.received = 1
+    steered.steer(now=1, duration=0.00002, sharing=0)
+    steered.consumer.take.assert_not_called()
+    steered.received = 8
+    steered.steer(now=2, duration=0.00002, sharing=0)
+    steered.consumer.take.assert_called_once_with(1000)
 
 
 def test_slots_never_change():

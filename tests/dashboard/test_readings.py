@@ -5,8 +5,8 @@ import time
 import pytest
 
 import jobs
+from jobs.app.runtime import get_broker
 from jobs.autoscale import journal
-from jobs.runtime import get_broker
 
 
 def test_jobs_are_counted_charted_and_traced_to_their_worker(shop, dashboard):

@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 import jobs
-from jobs import runtime
+from jobs.app import runtime
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,7 @@ def test_a_group_keeps_its_events_while_down_and_its_stale_bindings_until_they_a
     assert app.wait_for("bill")[0]["body"] == "while down"
     jobs.publish("refunds.created", "stale", attributes={"region": "US"})
     jobs.publish("orders.created", "bound twice", attributes={"region": "US"})
-    worker.wait_for_log("skips refunds.created, which a stale binding lets in")
+    worker.wait_for_log("skips refunds.created, which an earlier deploy subscribed to")
 
     assert f"  stale: {stale[1]}\n" in app.cli("topology", check=True).stdout
     pruned = topology(app, "--prune")

@@ -8,8 +8,8 @@ from pathlib import Path
 import pika
 import pytest
 
-from jobs.events.filters import Policy
-from jobs.schedule import Schedule
+from jobs.core.cron import Schedule
+from jobs.core.events.filters import Policy
 from support import wait_until
 
 

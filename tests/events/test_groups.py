@@ -10,7 +10,7 @@ from decimal import Decimal
 import pytest
 
 import jobs
-from jobs.events import report
+from jobs.middleware.metrics import unrouted_totals
 from support import wait_until
 
 TASKS = """
@@ -176,10 +176,10 @@ def test_an_event_without_a_subscriber_is_counted(shop):
         jobs.publish("nobody.cares")
     done = shop.cli("publish", "nobody.cares", check=True)
     assert "Nobody subscribes" in done.stderr
-    assert report.unrouted(shop.configure())["nobody.cares"] == 4
+    wait_until(lambda: unrouted_totals(shop.configure().store).get("nobody.cares") == 4)
 
 
-def test_delayed_events_are_never_early_and_unwanted_ones_do_not_stall_the_ladder(shop):
+def test_delayed_events_are_never_early_and_unwanted_ones_do_not_stall_the_delays(shop):
     with jobs.bulk():
         for _ in range(40):
             jobs.publish("later.a", "filtered", attributes={"region": "EU"}, delay="500ms")

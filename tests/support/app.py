@@ -143,7 +143,7 @@ class App:
         if self._configured:
             sys.path.remove(str(self.directory))
             self._forget_modules()
-            importlib.import_module("jobs.runtime").reset()
+            importlib.import_module("jobs.app.runtime").reset()
 
     def _forget_modules(self):
         own = {path.stem for path in self.directory.iterdir() if path.is_dir() or path.suffix == ".py"}

@@ -1,4 +1,4 @@
-"""Empties a namespace for the next test, but keeps its delay ladder, which is costly to declare."""
+"""Empties a namespace for the next test, but keeps its delay queues, which are costly to declare."""
 
 import base64
 import json
@@ -25,20 +25,20 @@ def management(rabbitmq, path, put=None):
 
 def clean_broker(rabbitmq, namespace):
     ours = (f"{namespace}.", f"{namespace}:")
-    ladder, parked = f"{namespace}:delay.", f"{namespace}:parked"
+    delays, parked = f"{namespace}:delay.", f"{namespace}:parked"
     # An exclusive queue cannot be deleted from outside, and goes with its connection.
     queues = [queue["name"] for queue in management(rabbitmq, "queues/%2F") if not queue["exclusive"]]
     exchanges = [exchange["name"] for exchange in management(rabbitmq, "exchanges/%2F")]
 
     def disposable(names):
-        return [name for name in names if name.startswith(ours) and not name.startswith((ladder, parked))]
+        return [name for name in names if name.startswith(ours) and not name.startswith((delays, parked))]
 
     with pika.BlockingConnection(pika.URLParameters(rabbitmq.url)) as connection:
         channel = connection.channel()
-        # Messages move down the ladder, so purging downwards catches those that move meanwhile.
+        # Messages move down the delay queues, so purging downwards catches those that move meanwhile.
         for level in reversed(range(28)):
-            if f"{ladder}{level}" in queues:
-                channel.queue_purge(f"{ladder}{level}")
+            if f"{delays}{level}" in queues:
+                channel.queue_purge(f"{delays}{level}")
         for name in disposable(queues):
             channel.queue_delete(name)
         for name in disposable(exchanges):

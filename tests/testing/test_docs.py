@@ -33,7 +33,7 @@ def test_the_example_tests_pass(tmp_path):
     ],
 )
 def test_an_example_prints_what_it_should(request, capsys, page, number, output):
-    request.addfinalizer(importlib.import_module("jobs.runtime").reset)
+    request.addfinalizer(importlib.import_module("jobs.app.runtime").reset)
     with Harness(raise_errors=True) as harness:
         exec(examples(page)[number], {"__name__": "example"})
         harness.drain()

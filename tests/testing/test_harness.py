@@ -22,7 +22,7 @@ from jobs.testing import Harness
 def harness():
     with Harness() as harness:
         yield harness
-    importlib.import_module("jobs.runtime").reset()
+    importlib.import_module("jobs.app.runtime").reset()
 
 
 @pytest.fixture
@@ -228,16 +228,16 @@ def test_it_works_inside_a_running_loop_and_with_gather_inside_a_job(harness):
 
 def test_configure_inside_a_test_stays_in_memory(harness):
     ping = jobs.actor(lambda: None, actor_name="ping")
-    transport = ping.broker.transport
+    backend = ping.broker.backend
     jobs.configure(send_timeout="1s")
-    assert ping.broker.transport is transport
+    assert ping.broker.backend is backend
     ping.send()
     assert harness.drain().succeeded == 1
 
 
 def test_each_harness_starts_afresh_and_leaves_nothing_behind():
     keyed = jobs.actor(lambda n: None, actor_name="keyed", idempotency_key="{n}")
-    real, start = keyed.broker.transport, datetime(2030, 1, 1, tzinfo=UTC)
+    real, start = keyed.broker.backend, datetime(2030, 1, 1, tzinfo=UTC)
     for _ in range(2):
         with Harness(now=start) as harness:
             keyed.send(1)
@@ -245,11 +245,11 @@ def test_each_harness_starts_afresh_and_leaves_nothing_behind():
             keyed.send(2)
             with pytest.raises(jobs.ConfigError, match="open already"), Harness():
                 pass
-    assert keyed.broker.transport is real
+    assert keyed.broker.backend is real
     assert dramatiq.message.time is time
     with pytest.raises(jobs.ConfigError, match="not open"):
         harness.drain()
-    importlib.import_module("jobs.runtime").reset()
+    importlib.import_module("jobs.app.runtime").reset()
 
 
 def run_python(tmp_path, source, *args):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from jobs.errors import Error
+from jobs.core.errors import Error
 
 TIMEOUT = 10.0
 """Seconds that one call to a platform may take."""

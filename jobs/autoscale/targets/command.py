@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Sequence
 
 from jobs.autoscale.targets.base import Target, TargetError, Worker
-from jobs.errors import ConfigError
+from jobs.core.errors import ConfigError
 
 PLACEHOLDER = "{count}"
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", ">", ">>", "<"}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from jobs.autoscale.targets.base import TIMEOUT, Target, TargetError, Worker, trim_from_end
-from jobs.errors import ConfigError
+from jobs.core.errors import ConfigError
 
 API_URL = "https://api.heroku.com"
 

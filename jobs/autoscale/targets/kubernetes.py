@@ -14,7 +14,7 @@ from kubernetes import client
 from kubernetes.client.exceptions import ApiException
 
 from jobs.autoscale.targets.base import TIMEOUT, Target, TargetError, Worker, removable, trim_from_end
-from jobs.errors import ConfigError
+from jobs.core.errors import ConfigError
 
 log = logging.getLogger("jobs.autoscale")
 

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from xml.parsers.expat import ExpatError
 
 from jobs.autoscale.targets.base import TIMEOUT, Target, TargetError, Worker, removable
-from jobs.errors import ConfigError
+from jobs.core.errors import ConfigError
 
 _UP = {"STARTING", "RUNNING", "BACKOFF"}
 _DOWN = {"STOPPED", "EXITED", "FATAL"}

@@ -10,14 +10,14 @@ import dramatiq
 from django.apps import AppConfig
 from django.core import checks
 from django.core.signals import setting_changed
-from django.utils.module_loading import autodiscover_modules, import_string
+from django.utils.module_loading import autodiscover_modules
 
+from jobs.app.runtime import get_broker
 from jobs.contrib.django import settings
 from jobs.contrib.django.connections import Connections
 from jobs.contrib.django.inbox import Inbox
 from jobs.contrib.django.transactions import Transactions
-from jobs.errors import ConfigError
-from jobs.runtime import get_broker
+from jobs.core.errors import ConfigError
 
 
 class JobsConfig(AppConfig):
@@ -40,11 +40,13 @@ class JobsConfig(AppConfig):
         try:
             settings.apply()
         except ConfigError as error:
-            if "jobs.loader" in sys.modules:  # jobsctl runs no system checks.
+            if "jobs.app.loader" in sys.modules:  # jobsctl runs no system checks.
                 raise
             # The checks report it. A web server runs none, so its sends must not fall back on the defaults.
             get_broker().find(Transactions).bad_settings = error
             return
         autodiscover_modules("tasks")
         if django.VERSION >= (6,):
-            import_string("jobs.contrib.django.backend.declare_tasks")()
+            from jobs.contrib.django.backend import declare_tasks
+
+            declare_tasks()

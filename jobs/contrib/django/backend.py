@@ -17,16 +17,16 @@ from django.tasks.signals import task_enqueued
 from django.utils import timezone
 from dramatiq import Message
 
-from jobs import actors
+from jobs.app import actors
+from jobs.app.runtime import get_broker
 from jobs.contrib.django import results, task_runs
 from jobs.contrib.django.results import Record, Ticket
-from jobs.durations import check_delay, parse_duration
-from jobs.envelope import new_id
-from jobs.errors import ConfigError, RedisUnavailable
-from jobs.names import check_queue_name
-from jobs.options import actor_options
-from jobs.runtime import get_broker
-from jobs.settings import suggest
+from jobs.core.durations import check_delay, parse_duration
+from jobs.core.envelope import new_id
+from jobs.core.errors import ConfigError, RedisUnavailable
+from jobs.core.options import actor_options
+from jobs.core.queues import check_queue_name
+from jobs.core.text import suggest
 
 log = logging.getLogger("jobs.django")
 

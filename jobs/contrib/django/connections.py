@@ -11,16 +11,16 @@ from asgiref.sync import sync_to_async
 from django import db
 from django.db import connections
 
-from jobs.broker import Broker
-from jobs.hooks import Middleware
-from jobs.job import Job
-from jobs.rabbitmq.transport import RabbitTransport
+from jobs.app.broker import Broker
+from jobs.client.hooks import Middleware
+from jobs.contrib.django import internals
+from jobs.core.job import Job
 
 log = logging.getLogger("jobs.django")
 
 
 def under_test_kit(broker: Broker) -> bool:
-    return not isinstance(broker.transport, RabbitTransport)
+    return broker.backend.name == "memory"
 
 
 class Connections(Middleware):
@@ -76,8 +76,7 @@ def _tidy(*, close: bool = True) -> None:
         if each.connection is None or each.in_atomic_block:
             continue
         each.queries_log.clear()  # With DEBUG it would keep thousands of statements.
-        # A worker can idle for hours. Whatever CONN_HEALTH_CHECKS says, the next query first tests the line.
-        each.health_check_enabled, each.health_check_done = True, False
+        internals.check_before_next_query(each)  # A worker can idle for hours.
         if close:
             each.close_if_unusable_or_obsolete()
 

@@ -10,7 +10,7 @@ from typing import Any
 from django import db
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
-from jobs.errors import ConfigError
+from jobs.core.errors import ConfigError
 from jobs.outbox.database import check_vendor
 
 _PARAMETER = re.compile(r":(\w+)")

@@ -11,12 +11,12 @@ from django.apps import apps
 from django.db import DEFAULT_DB_ALIAS, IntegrityError, connections, transaction
 from dramatiq.middleware import SkipMessage
 
+from jobs.client.hooks import Middleware
 from jobs.contrib.django.database import alias_of
-from jobs.errors import ConfigError, Error
-from jobs.hooks import Middleware
-from jobs.job import Job
+from jobs.core.errors import ConfigError, Error
+from jobs.core.job import Job
+from jobs.core.outcomes import Done
 from jobs.outbox.inbox import record_for
-from jobs.outcomes import Done
 
 
 def first_time(key: object = None, *, using: str = DEFAULT_DB_ALIAS) -> bool:
@@ -36,9 +36,7 @@ def first_time(key: object = None, *, using: str = DEFAULT_DB_ALIAS) -> bool:
 
 
 class Inbox(Middleware):
-    @property
-    def actor_options(self) -> set[str]:
-        return {"inbox"}
+    actor_options = {"inbox"}
 
     def after_declare_actor(self, broker: dramatiq.Broker, actor: dramatiq.Actor[Any, Any]) -> None:
         if _alias(actor) and inspect.iscoroutinefunction(inspect.unwrap(actor.fn)):

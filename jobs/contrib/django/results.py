@@ -12,7 +12,7 @@ from django.tasks.base import Task, TaskError, TaskResult, TaskResultStatus
 from django.utils import timezone
 from django.utils.module_loading import import_string
 
-from jobs.broker import Broker
+from jobs.app.broker import Broker
 
 
 class Ticket(msgspec.Struct):

@@ -8,11 +8,11 @@ from django.conf import settings
 from django.core import checks
 from django.db import router
 
+from jobs.app.runtime import get_broker
 from jobs.contrib.django.database import DjangoDatabase, alias_of
 from jobs.contrib.django.transactions import Transactions
 from jobs.contrib.settings import make_middleware, read_jobs_setting
-from jobs.errors import ConfigError
-from jobs.runtime import get_broker
+from jobs.core.errors import ConfigError
 
 _applied: dict[str, Any] = {}
 

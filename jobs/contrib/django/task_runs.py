@@ -15,13 +15,13 @@ from django.tasks import TaskContext
 from django.tasks.signals import task_finished, task_started
 from django.utils.json import normalize_json
 
+from jobs.client.hooks import Middleware
 from jobs.contrib.django import results
 from jobs.contrib.django.results import Record, Ticket
-from jobs.errors import Error, InvalidJob, RedisUnavailable
-from jobs.hooks import Middleware
-from jobs.job import Job, running_job
-from jobs.letters import shorten
-from jobs.outcomes import Again, Dead, Defer, Outcome, Reject
+from jobs.core.errors import Error, InvalidJob, RedisUnavailable
+from jobs.core.job import Job, running_job
+from jobs.core.outcomes import Again, Dead, Defer, Outcome, Reject
+from jobs.core.text import shorten
 
 OPTION = "django_task"
 
@@ -125,5 +125,5 @@ def _announce_end(backend: type, result: object, error: BaseException | None) ->
     try:
         raise error
     except BaseException:
-        error.__traceback__ = whole
+        error.with_traceback(whole)  # Unlike an assignment, this works on a frozen dataclass.
         task_finished.send(backend, task_result=result)

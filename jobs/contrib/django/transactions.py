@@ -8,20 +8,19 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import dramatiq
 from asgiref.sync import sync_to_async
 from django.db import connections
 
-from jobs.batches import bulk
-from jobs.contrib.django import commits
+from jobs.client.bulk import bulk
+from jobs.client.sender import Send
+from jobs.contrib.django import internals
 from jobs.contrib.django.connections import under_test_kit
 from jobs.contrib.django.database import DjangoDatabase
-from jobs.errors import ConfigError, Error
+from jobs.core.errors import ConfigError, Error
 from jobs.outbox import table
+from jobs.outbox.database import OutboxWriter
 from jobs.outbox.entries import entry_of
 from jobs.outbox.relay import relay_here
-from jobs.outbox.writer import OutboxWriter
-from jobs.sending import Send
 
 log = logging.getLogger("jobs.django")
 
@@ -30,9 +29,6 @@ class Transactions(OutboxWriter):
     outbox_alias: str | None = None
     bad_settings: ConfigError | None = None
     _unreleased: str | None = None  # The database of rows that the test kit has yet to see.
-
-    def applies_to(self, actor: dramatiq.Actor[Any, Any]) -> bool:
-        return False
 
     def wants_send(self, send: Send) -> bool:
         if self.bad_settings is not None:
@@ -43,7 +39,7 @@ class Transactions(OutboxWriter):
         waiting_for = self._open_connections()
         if waiting_for and all(each.alias != self.outbox_alias for each in waiting_for):
             send.state["held"] = True
-            commits.hold(send, waiting_for, self._deliver)
+            internals.hold(send, waiting_for, self._deliver)
             return True
         if self.outbox_alias is not None:
             self._store(send, self.outbox_alias)
@@ -62,22 +58,22 @@ class Transactions(OutboxWriter):
 
     def release_held(self) -> None:
         used = connections.all(initialized_only=True)
-        if any(map(commits.in_own_transaction, used)):
+        if any(map(internals.in_own_transaction, used)):
             return
         for connection in used:
-            commits.rehearse_commit(connection)
+            internals.rehearse_commit(connection)
         if (alias := self._unreleased) is not None and not _on_event_loop():
             self._unreleased = None
             relay_here(self.broker, DjangoDatabase(alias))
 
     def _open_connections(self) -> list[Any]:
         found = [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
-        if all(map(commits.in_own_transaction, found)) or not under_test_kit(self.broker):
+        if all(map(internals.in_own_transaction, found)) or not under_test_kit(self.broker):
             return found
         # Under the test kit, TestCase's own transaction counts for nothing. What it holds goes first.
         if self.outbox_alias is None:
             self.release_held()
-        return [each for each in found if commits.in_own_transaction(each)]
+        return [each for each in found if internals.in_own_transaction(each)]
 
     def _store(self, send: Send, alias: str) -> None:
         entry = entry_of(send, self.broker)
@@ -126,7 +122,7 @@ def _log_lost(send: Send, error: Exception) -> None:
         "The transaction committed, but sending %s failed: %s The message was: %s",
         send.message.message_id,
         error,
-        send.parcel.body.decode(errors="replace"),
+        send.outgoing.body.decode(errors="replace"),
     )
 
 

@@ -29,7 +29,7 @@ export function drawEdges(picture, edges) {
   for (const { from, to, tone, rate } of edges) {
     const key = `${from} ${to}`;
     // Copies of one event leave together. Other edges are out of step, as their messages are.
-    const credit = before.get(key)?.credit ?? (tone === "broadcast" || from === "exchange/group" ? 0 : Math.random());
+    const credit = before.get(key)?.credit ?? (tone === "broadcast" || from === "entrance/group" ? 0 : Math.random());
     curves.set(key, { key, tone, rate: rate || 0, scale, credit, points: bend(boxes.get(from), boxes.get(to)) });
   }
   patch(picture.querySelector(".wires"), [...curves.values()].map(wire));

@@ -1,4 +1,4 @@
-// The flow picture: exchanges, queues, workers and dead queues, from left to right.
+// The flow picture: entrances, queues, workers and dead queues, from left to right.
 
 import { settings } from "./api.js";
 import { h } from "./dom.js";
@@ -10,7 +10,7 @@ import { arrivals, topology } from "./topology.js";
 import { PATTERNS, card, isStuck, meter, stateBadge } from "./widgets.js";
 
 const MAX_POOL_ROWS = 5;
-const EXCHANGE_TYPES = { direct: "direct exchange", group: "topic exchange", broadcast: "topic, then fanout" };
+
 let edges = [];
 
 export function picture(queues, workers) {
@@ -26,7 +26,7 @@ export function picture(queues, workers) {
       ".picture",
       h("svg.wires", { "aria-hidden": true, unmanaged: true }),
       h("svg.dots", { "aria-hidden": true, unmanaged: true }),
-      h(".titles", { "aria-hidden": true }, ["Exchanges", "Queues", "Workers", "Dead queues"].map((name) => h("span", name))),
+      h(".titles", { "aria-hidden": true }, [settings.entrances_title, "Queues", "Workers", "Dead queues"].map((name) => h("span", name))),
       h(".lanes", lanes.map(lane), more(hidden.queues, "quieter queue", "queues")),
       h(".column.pools", pools.length ? pools.map(pool) : vacancy("worker", noWorker), more(hidden.workers, "more worker", "workers")),
       h(".column.deaths", dead.length ? dead.map(deadQueue) : noDead, more(hidden.dead, "more queue", "dead")),
@@ -50,16 +50,16 @@ const vacancy = (symbol, text) => h(".node.vacant", { title: text }, icon(symbol
 
 function lane({ kind, queues }) {
   const { name, rule } = PATTERNS[kind];
-  const exchange = settings.exchanges[kind];
+  const [entrance, entranceKind] = settings.entrances[kind];
   return h(
     "section.lane",
     { key: kind, class: `tone-${kind}`, "aria-label": name },
     h("header", h("h3", name), h("span.muted", rule)),
     h(
-      ".node.exchange",
-      { "data-node": `exchange/${kind}`, title: exchange },
+      ".node.entrance",
+      { "data-node": `entrance/${kind}`, title: entrance },
       h("span.symbol", icon(kind)),
-      h(".wide", h("b", exchange), h("small.muted", EXCHANGE_TYPES[kind])),
+      h(".wide", h("b", entrance), h("small.muted", entranceKind)),
     ),
     h(".column", queues.map(queueNode)),
   );

@@ -17,7 +17,7 @@ const urgency = (queue) =>
   Math.round(Math.log2(1 + (queue.delivered_rate ?? 0) + (queue.produced_rate ?? 0))) * 2 +
   (queue.dead ? 1 : 0);
 
-/** A broadcast is counted once for each worker, and leaves the exchange once. */
+/** A broadcast is counted once for each worker, and leaves the entrance once. */
 export const arrivals = ({ kind, produced_rate, workers }) =>
   kind === "broadcast" && produced_rate && workers ? produced_rate / workers : produced_rate;
 
@@ -60,7 +60,7 @@ function edgesOf(queues, pools, dead) {
   const serving = (queue) => pools.filter((pool) => pool.workers.some(({ queues }) => queues.includes(queue.name)));
   const taken = (queue, pool) => sum(pool.workers, (worker) => worker.rates[queue.name]);
   const feeding = (queue) => [
-    { from: `exchange/${queue.kind}`, to: `queue/${queue.name}`, tone: queue.kind, rate: arrivals(queue) },
+    { from: `entrance/${queue.kind}`, to: `queue/${queue.name}`, tone: queue.kind, rate: arrivals(queue) },
     ...serving(queue).map((pool) => ({
       from: `queue/${queue.name}`,
       to: `pool/${pool.id}`,

@@ -1,0 +1,1 @@
+"""What an application declares and configures, and the Dramatiq broker that ties it together."""

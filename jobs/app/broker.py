@@ -1,0 +1,291 @@
+"""Dramatiq's broker, as we implement it: the actors, queues and middleware, and the way to the servers."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import dramatiq
+from dramatiq.middleware import AgeLimit, MiddlewareError, Retries, ShutdownNotifications, TimeLimit
+from dramatiq.results import Results
+
+from jobs import backends
+from jobs.app.settings import read_settings
+from jobs.backends.base import Backend
+from jobs.client.hooks import Middleware, overrides
+from jobs.client.sender import Send, Sender
+from jobs.core.counters import Counters
+from jobs.core.durations import check_delay, parse_millis
+from jobs.core.errors import ConfigError, Error, InvalidJob
+from jobs.core.job import message_of
+from jobs.core.queues import BROADCAST, GROUP, Broadcast, WorkQueue, check_queue_name, full_name, queue_named
+from jobs.core.settings import Settings
+from jobs.core.text import suggest
+from jobs.middleware.defaults import defaults
+from jobs.redis.store import Store
+
+log = logging.getLogger("jobs")
+
+# Of each of these a broker has one, so the application's own takes the place of the default.
+_ONE_OF_A_KIND = (AgeLimit, TimeLimit, ShutdownNotifications, Retries, Results)
+# Middleware whose work we do ourselves. Its settings count, and its hooks are not called.
+_SETTINGS_ONLY = (
+    "dramatiq.middleware.age_limit",
+    "dramatiq.middleware.asyncio",
+    "dramatiq.middleware.current_message",
+    "dramatiq.middleware.retries",
+    "dramatiq.middleware.shutdown",
+    "dramatiq.middleware.time_limit",
+    "sentry_sdk.integrations.dramatiq",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Servers:
+    """Everything that follows from the settings. Making it opens no connection."""
+
+    settings: Settings
+    backend: Backend
+    store: Store
+    clock: Callable[[], float] = time.time
+    sleep: Callable[[float], None] = time.sleep
+
+    @classmethod
+    def real(cls, settings: Settings) -> Servers:
+        return cls(settings, backends.connect(settings), Store(settings.redis_url, settings.namespace))
+
+
+class Broker(dramatiq.Broker):
+    queues: dict[str, WorkQueue]
+
+    def __init__(self) -> None:
+        self.counters = Counters()
+        self.configured = False
+        self.revision = 0  # Rises whenever the middleware changes.
+        self.make_servers: Callable[[Settings], Servers] = Servers.real  # The test kit puts its own here.
+        self.given: dict[str, object] = {}  # What `configure` was told.
+        self._servers: Servers | None = None
+        self._sender: Sender | None = None
+        self._lock = threading.Lock()
+        self._defaults: Sequence[dramatiq.Middleware] = ()
+        self._users: Sequence[dramatiq.Middleware] = ()
+        super().__init__(middleware=[])
+        self._defaults = defaults(self)
+        for each in self._defaults:
+            self.add_middleware(each)
+
+    @property
+    def servers(self) -> Servers:
+        if self._servers is None:
+            made = self.make_servers(read_settings(self.given))
+            with self._lock:
+                self._servers = self._servers or made
+        return self._servers
+
+    @property
+    def settings(self) -> Settings:
+        return self.servers.settings
+
+    @property
+    def backend(self) -> Backend:
+        return self.servers.backend
+
+    @property
+    def store(self) -> Store:
+        return self.servers.store
+
+    def clock(self) -> float:
+        """Seconds since the epoch."""
+        return self.servers.clock()
+
+    @property
+    def sender(self) -> Sender:
+        if self._sender is None:
+            self.check_actors()
+            self._sender = Sender(self)
+        return self._sender
+
+    def configure(
+        self, given: Mapping[str, object], middleware: Sequence[dramatiq.Middleware] | None
+    ) -> None:
+        settings = read_settings({**self.given, **given})
+        self.given.update(given)
+        if self._servers is not None and self._servers.settings != settings:
+            self.close()
+        if middleware is not None:
+            self._replace_users(middleware)
+        self.configured = True
+
+    def use(self, servers: Servers | None) -> Servers | None:
+        """Switch to other servers, or with None to those of the settings. Returns the ones used so far."""
+        before, self._servers = self._servers, servers
+        return before
+
+    def close(self) -> None:
+        """Close the connections. The next use opens new ones."""
+        if (servers := self.use(None)) is not None:
+            servers.backend.close()
+            servers.store.close()
+
+    def add_middleware(self, middleware: dramatiq.Middleware, **place: Any) -> None:
+        if not isinstance(middleware, dramatiq.Middleware):
+            raise ConfigError(
+                f"middleware takes instances of dramatiq.Middleware, and {middleware!r} is not one."
+            )
+        if isinstance(middleware, Middleware):
+            middleware.broker = self
+        kind = next((kind for kind in _ONE_OF_A_KIND if isinstance(middleware, kind)), None)
+        replaced = self.find(kind) if kind else None
+        if replaced is not None:
+            self.middleware[self.middleware.index(replaced)] = middleware
+            self.actor_options |= middleware.actor_options
+        else:
+            super().add_middleware(middleware, **place)
+        self._middleware_changed()
+
+    def remove_middleware(self, middleware: dramatiq.Middleware) -> None:
+        """Where it took the place of a default, that comes back."""
+        kind = next((kind for kind in _ONE_OF_A_KIND if isinstance(middleware, kind)), None)
+        if kind is not None:
+            self.add_middleware(next(each for each in self._defaults if isinstance(each, kind)))
+        else:
+            self.middleware.remove(middleware)
+            self._middleware_changed()
+
+    def find(self, kind: type[Any]) -> Any:
+        """The first middleware of a class, or None."""
+        return next((each for each in self.middleware if isinstance(each, kind)), None)
+
+    def is_default(self, middleware: object) -> bool:
+        return middleware in self._defaults
+
+    def hooks(self, name: str) -> list[Callable[..., Any]]:
+        """The methods of that name that do something, in the order in which they are called."""
+        found = [getattr(each, name) for each in self.middleware if overrides(each, name)]
+        found = [hook for hook in found if getattr(hook, "__module__", "") not in _SETTINGS_ONLY]
+        return found[::-1] if name.startswith("after_") else found
+
+    def emit_before(self, signal: str, *args: Any, **kwargs: Any) -> None:
+        self._emit(f"before_{signal}", MiddlewareError, *args, **kwargs)
+
+    def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
+        self._emit(f"after_{signal}", (), *args, **kwargs)
+
+    def declare_actor(self, actor: dramatiq.Actor[Any, Any]) -> None:
+        self.emit_before("declare_actor", actor)
+        known = actor.queue_name in self.queues
+        self.declare_queue(actor.queue_name)
+        self.actors[actor.actor_name] = actor
+        try:
+            self._emit("after_declare_actor", ConfigError, actor)
+        except ConfigError:
+            del self.actors[actor.actor_name]
+            if not known:
+                del self.queues[actor.queue_name]
+            raise
+        self._sender = None
+
+    def declare_queue(self, queue_name: str, error: type[Error] = ConfigError) -> None:
+        """Nothing is made on the broker until the queue is used."""
+        if queue_name in self.queues:
+            return
+        subscribed = isinstance(queue_name, str) and queue_name.startswith((GROUP, BROADCAST))
+        check_queue_name(queue_name.partition(":")[2] if subscribed else queue_name, error)
+        self.emit_before("declare_queue", queue_name)
+        self.queues[queue_name] = queue_named(queue_name)
+        self.emit_after("declare_queue", queue_name)
+
+    def work_queue(self, name: str) -> WorkQueue:
+        self.declare_queue(name, InvalidJob)
+        return self.queues[name]
+
+    def served(self, names: Sequence[str] = ()) -> list[WorkQueue]:
+        """The queues of these names, or all that have an actor. A group goes by its bare name too."""
+        served = {actor.queue_name for actor in self.actors.values()}
+        if not served:
+            raise ConfigError("These modules declare no actor. Name the ones that use @jobs.actor.")
+        names = [full_name(name, served) for name in names]
+        for name in names:
+            if name not in served:
+                known = ", ".join(sorted(served))
+                raise ConfigError(
+                    f"No actor uses the queue {name!r}.{suggest(name, served)} The queues are: {known}."
+                )
+        chosen = [queue for name, queue in self.queues.items() if name in served]
+        return [queue for queue in chosen if not names or queue.name in names or isinstance(queue, Broadcast)]
+
+    def limited_queues(self) -> set[str]:
+        """Those that have an actor with a rate or a concurrency limit."""
+        actors, limits = list(self.actors.values()), ("rate_limit", "concurrency")
+        return {each.queue_name for each in actors if any(map(each.options.get, limits))}
+
+    def check_actors(self) -> None:
+        """An actor may be declared before the middleware that knows its options, but not used."""
+        for actor in list(self.actors.values()):
+            for name in actor.options.keys() - self.actor_options:
+                raise self.unknown_option(actor.actor_name, name)
+
+    def unknown_option(self, actor_name: str, name: str) -> ConfigError:
+        hint = suggest(name, {*self.actor_options, "actor_name", "queue_name", "priority"})
+        hint = hint or " If it belongs to a middleware, pass that to jobs.configure(middleware=[...])."
+        return ConfigError(f"{actor_name}: there is no actor option {name!r}.{hint}")
+
+    def enqueue(self, message: dramatiq.Message[Any], *, delay: Any = None) -> dramatiq.Message[Any]:
+        """As in Dramatiq, a `delay` that is a bare number is milliseconds."""
+        message = message_of(message)
+        options = {name: value for name, value in message.options.items() if name != "eta"}
+        if isinstance(delay, int | float):
+            delay = max(delay, 0)
+        seconds = check_delay(parse_millis(delay, "delay", InvalidJob) / 1000) if delay else 0.0
+        send = self.outgoing(dataclasses.replace(message, options=options), seconds)
+        return self.sender.send(send)
+
+    def outgoing(self, message: dramatiq.Message[Any], delay: float = 0.0) -> Send:
+        actor = self.actors.get(message.actor_name)
+        if actor is not None and actor.priority < 0:
+            message.options.setdefault("priority", actor.priority)
+        return Send(message, self.work_queue(message.queue_name), actor, delay)
+
+    def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 30000) -> NoReturn:
+        raise ConfigError("Dramatiq's worker cannot use this broker. Run `jobsctl worker` instead.")
+
+    def join(self, queue_name: str, **options: Any) -> NoReturn:
+        raise ConfigError("This broker has no join(). In a test, use jobs.testing.Harness and its run_all().")
+
+    def flush(self, queue_name: str) -> None:
+        self.backend.purge(self.work_queue(queue_name))
+
+    def flush_all(self) -> None:
+        for name in self.queues:
+            self.flush(name)
+
+    def _emit(self, name: str, passed_on: Any, *args: Any, **kwargs: Any) -> None:
+        for hook in self.hooks(name):
+            try:
+                hook(self, *args, **kwargs)
+            except passed_on:
+                raise
+            except Exception:
+                log.exception("The hook %s failed.", getattr(hook, "__qualname__", name))
+
+    def _replace_users(self, middleware: Sequence[dramatiq.Middleware]) -> None:
+        if not isinstance(middleware, list | tuple):
+            raise ConfigError("middleware takes a list of dramatiq.Middleware instances.")
+        for each in self._users:
+            if each in self.middleware:
+                self.remove_middleware(each)
+        self._users = list(middleware)
+        for each in middleware:
+            # Dramatiq's own default list is often passed whole, and we have those already.
+            if not any(type(default) is type(each) for default in self._defaults) or isinstance(
+                each, _ONE_OF_A_KIND
+            ):
+                self.add_middleware(each)
+
+    def _middleware_changed(self) -> None:
+        self._sender = None
+        self.revision += 1

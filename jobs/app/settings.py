@@ -1,0 +1,60 @@
+"""Reading the settings, from `configure()` first and the environment second."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+from jobs import backends
+from jobs.core.durations import parse_duration
+from jobs.core.errors import ConfigError
+from jobs.core.settings import Settings, read_url
+from jobs.core.text import suggest
+
+DEFAULTS = {
+    "broker_url": "amqp://guest:guest@127.0.0.1:5672/%2F",
+    "redis_url": "redis://127.0.0.1:6379/0",
+    "namespace": "jobs",
+    "send_timeout": "10s",
+    "dead_retention": "14d",
+    "unknown_actor_wait": "1h",
+    "longest_hold": "15m",
+}
+_LONGEST_RETENTION = 3650 * 86400  # RabbitMQ refuses an expiry of more than ten years.
+
+
+def read_settings(given: Mapping[str, object]) -> Settings:
+    for name in given:
+        if name not in DEFAULTS:
+            raise ConfigError(f"There is no setting {name!r}.{suggest(name.lower(), DEFAULTS)}")
+
+    def get(name: str) -> object:
+        value = given.get(name)
+        if value is None:
+            return os.environ.get(f"JOBS_{name.upper()}", "").strip() or DEFAULTS[name]
+        return value
+
+    def seconds(name: str) -> float:
+        value = parse_duration(get(name), name).total_seconds()
+        if not 0 < value <= _LONGEST_RETENTION:
+            raise ConfigError(f"{name}={get(name)!r} must be more than zero and at most ten years.")
+        return value
+
+    return Settings(
+        broker_urls=backends.read_urls(get("broker_url")),
+        redis_url=read_url(get("redis_url"), "redis_url", ("redis", "rediss", "unix")),
+        namespace=_namespace(get("namespace")),
+        send_timeout=seconds("send_timeout"),
+        dead_retention=seconds("dead_retention"),
+        unknown_actor_wait=seconds("unknown_actor_wait"),
+        longest_hold=seconds("longest_hold"),
+    )
+
+
+def _namespace(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[\w-]{1,40}", value.strip(), re.ASCII):
+        raise ConfigError(f"namespace={value!r} must be 1 to 40 letters, digits, dashes or underscores.")
+    if value.strip() == "amq":
+        raise ConfigError("namespace='amq' is reserved by RabbitMQ. Choose another.")
+    return value.strip()

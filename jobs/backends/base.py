@@ -1,0 +1,280 @@
+"""The seam: all that the rest of the package may ask of a broker."""
+
+from __future__ import annotations
+
+import queue as queues
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+import msgspec
+from msgspec.structs import asdict
+
+from jobs.backends.outgoing import Outgoing, OutgoingEvent, OutgoingJob
+from jobs.core.errors import Error
+from jobs.core.queues import WorkQueue, queue_named
+
+if TYPE_CHECKING:
+    from jobs.core.events.interest import Interest
+    from jobs.core.status import Finding
+
+Confirmed = Callable[[Error | None], None]
+Errors = list[Error | None]
+
+
+class Delivery(Protocol):
+    """A message that the broker keeps for us until we end it, once and from any thread."""
+
+    body: bytes
+    headers: Mapping[str, Any]
+    key: str  # What the broker ordered it by.
+    redelivered: bool
+
+    @property
+    def live(self) -> bool:
+        """False once the broker has taken it back, to deliver it again."""
+
+    @property
+    def delayed(self) -> bool:
+        """Whether it has waited out a delay in the broker."""
+
+    def complete(self) -> None:
+        """It is done, or its retry or its dead letter is confirmed."""
+
+    def release(self) -> None:
+        """Hand it back as it came."""
+
+    def dead_letter(self) -> None:
+        """Have the broker move it to the dead letters as it is. For when no letter can be stored."""
+
+    def why_moved(self) -> str:
+        """What the broker says of a dead letter that it made itself."""
+
+
+Receive = Callable[[Delivery], object]
+
+
+class Source(NamedTuple):
+    """A part of a queue that is consumed on its own. A private one belongs to a single process."""
+
+    kind: Literal["main", "urgent", "ordered", "private"]
+    partition: int | None = None  # With a number, workers share the partitions out. Without, the broker does.
+
+
+class Consumer(Protocol):
+    """Takes deliveries from one source, through any outage. Use it on the backend's `loop` alone."""
+
+    window: int
+
+    @property
+    def consuming(self) -> bool:
+        """Whether the broker may send more."""
+
+    @property
+    def settled(self) -> bool:
+        """Whether the broker has caught up with the window last asked for."""
+
+    @property
+    def held(self) -> int:
+        """The deliveries that have not been ended."""
+
+    @property
+    def full(self) -> bool:
+        """Whether nothing more comes until a delivery is ended."""
+
+    def take(self, window: int) -> None:
+        """Make room for `window` more deliveries. To pause, go on calling it with zero."""
+
+    def leave(self) -> None:
+        """Stop, and hand back what is held, ahead of whatever the next consumer gets."""
+
+
+class Loop(Protocol):
+    """The thread on which consumers live and deliveries arrive. Nothing on it may block."""
+
+    def soon(self, action: Callable[[], object]) -> None: ...
+
+    def later(self, seconds: float, action: Callable[[], object]) -> object:
+        """For the loop's own thread."""
+
+
+class Reading(Protocol):
+    """Messages that no other reader sees. Those not completed go back when the reading ends."""
+
+    total: int
+
+    def __iter__(self) -> Iterator[Delivery]: ...
+
+
+class Depth(NamedTuple):
+    """What a broker counts. Messages that a consumer or a reader holds are not ready."""
+
+    ready: int
+    consumers: int
+    partitions: Sequence[int] = ()  # The ready jobs in each.
+
+
+@dataclass
+class Deploy:
+    """One set of a queue's subscribers, and when it was first and last declared."""
+
+    queue: str
+    interests: list[Interest]
+    first: float
+    last: float
+
+
+class Backend(ABC):
+    """A broker. Making one opens no connection. In an outage, methods raise BrokerUnavailable."""
+
+    name: str
+    entrances_title = "Topics"  # What the dashboard calls its `entrances`.
+    delay_step: float  # Delays are rounded up to this many seconds.
+
+    @abstractmethod
+    def declare(self, queues: Sequence[WorkQueue]) -> None:
+        """Make queues and their subscriptions. Raises ConfigError for what this broker cannot honour."""
+
+    def provision(self, queues: Sequence[WorkQueue], *, repartition: bool = False) -> None:
+        """Declare ahead of time, together with all that would be made at first use."""
+        self.declare(queues)
+
+    @abstractmethod
+    def send(self, message: Outgoing, confirmed: Confirmed, timeout: float | None) -> None:
+        """Store a message, and return at once. `confirmed` is called once, from any thread, and must not block."""
+
+    def send_all(
+        self, messages: Sequence[Outgoing], timeout: float | None, then: Callable[[Errors], object]
+    ) -> None:
+        """Send messages together, under one deadline, and call `then` with the answer to each."""
+        answers: dict[int, Error | None] = {}
+        last, began = [then], time.monotonic()
+
+        def confirmed(index: int, error: Error | None) -> None:
+            answers[index] = error
+            if len(answers) == len(messages) and last:
+                last.pop()([answers[index] for index in range(len(messages))])
+
+        for index, message in enumerate(messages):
+            self.send(message, partial(confirmed, index), timeout and timeout - (time.monotonic() - began))
+        if not messages:
+            then([])
+
+    def store(self, messages: Sequence[Outgoing], timeout: float) -> Errors:
+        """Send messages together, and wait for the answer to each."""
+        answers: queues.SimpleQueue[Errors] = mailbox()
+        self.send_all(messages, timeout, answers.put)
+        return answers.get()
+
+    def dump(self, message: Outgoing) -> tuple[dict[str, Any], Mapping[str, Any] | None]:
+        """A message's address and headers as JSON values, for the outbox."""
+        address = {name: value for name, value in asdict(message).items() if not hasattr(Outgoing, name)}
+        if isinstance(message, OutgoingJob):
+            address |= {"queue": message.queue.name, "partitions": message.queue.partitions}
+        return address, message.headers
+
+    def load(self, address: dict[str, Any]) -> Outgoing:
+        """An empty message for an address that `dump` made, in this release or an earlier one."""
+        if "topic" in address:
+            return msgspec.convert(address, OutgoingEvent)
+        queue = queue_named(address["queue"], address["partitions"])
+        return OutgoingJob(queue=queue, priority=address["priority"], order_key=address["order_key"])
+
+    @property
+    @abstractmethod
+    def loop(self) -> Loop: ...
+
+    @abstractmethod
+    def sources(self, queue: WorkQueue) -> list[Source]: ...
+
+    @abstractmethod
+    def consume(self, queue: WorkQueue, source: Source, receive: Receive) -> Consumer:
+        """A consumer that is idle until `take()`."""
+
+    @abstractmethod
+    def listen(self, interest: Interest, receive: Receive) -> Callable[[], None]:
+        """Pass on the events of its topics from now on, until the returned function is called."""
+
+    @abstractmethod
+    def queues(self) -> dict[str, int]:
+        """The name of each queue that any process has declared, with its number of partitions."""
+
+    @abstractmethod
+    def depths(self, queues: Sequence[WorkQueue]) -> list[Depth | None]:
+        """None for a queue that does not exist. A broadcast's private queues are not counted."""
+
+    @abstractmethod
+    def waiting(self) -> tuple[int, int]:
+        """How many jobs are delayed, and how many came due while their queue was missing."""
+
+    @abstractmethod
+    def take(self, queue: WorkQueue, count: int) -> AbstractContextManager[Iterable[Delivery]]:
+        """Up to `count` of the oldest ready jobs, urgent ones last. Those not completed go back."""
+
+    @abstractmethod
+    def purge(self, queue: WorkQueue) -> int:
+        """Delete the ready jobs, and say how many."""
+
+    @abstractmethod
+    def dead_depths(self, queues: Sequence[str]) -> list[Depth | None]:
+        """The dead letters of each queue. While they are being read, they have a consumer."""
+
+    @abstractmethod
+    def dead_letters(self, queue: str) -> AbstractContextManager[Reading]:
+        """Read all of a queue's dead letters, after any other reader has finished."""
+
+    # The rest is optional.
+
+    @property
+    def connected(self) -> bool:
+        """Whether consumers can reach the broker."""
+        return True
+
+    @property
+    def alarm(self) -> str | None:
+        """The broker's reason, while it takes no messages."""
+        return None
+
+    def deploys(self) -> dict[str, list[Deploy]]:
+        """What has subscribed through each queue, with the most recently declared at the end."""
+        return {}
+
+    def check(self) -> Iterator[Finding]:
+        """What is wrong with the broker, for `jobsctl doctor`."""
+        yield from ()
+
+    def check_holds(self, spans: Mapping[str, float]) -> Iterator[Finding]:
+        """Which of these times, in seconds and by name, are longer than the broker lets a delivery be held."""
+        yield from ()
+
+    def entrances(self) -> dict[str, tuple[str, str]]:
+        """For the dashboard: the name and the kind of what "direct", "group" and "broadcast" messages enter by."""
+        return {kind: (self.name, kind) for kind in ("direct", "group", "broadcast")}
+
+    def span_attributes(self, queue: WorkQueue | None, topic: str | None) -> dict[str, Any]:
+        """OpenTelemetry's attributes for a job of a queue, an event of a topic, or an event in a queue."""
+        system = dict.fromkeys(("messaging.system", "messaging.system.name"), self.name.lower())
+        return system | {"messaging.destination.name": queue.name if queue else topic}
+
+    def ping(self) -> None:
+        self.queues()
+
+    def maintain(self) -> None:  # noqa: B027
+        """Housekeeping, which each worker process does once a minute."""
+
+    def close(self) -> None:  # noqa: B027
+        """Hand back what is held, and disconnect. The next use connects again."""
+
+
+def mailbox() -> queues.SimpleQueue[Any]:
+    """Where a caller waits for the I/O thread. Under `gunicorn --preload`, gevent swaps the class after our import."""
+    return queues.SimpleQueue()
+
+
+def raise_first(errors: Errors) -> None:
+    for error in filter(None, errors):
+        raise error

@@ -1,0 +1,57 @@
+"""Messages on their way to a broker: a job, an event or a dead letter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from jobs.core import dead_letter, retry_state
+from jobs.core.envelope import headers_of
+from jobs.core.queues import WorkQueue
+
+
+class Outgoing(msgspec.Struct, kw_only=True, eq=False):
+    body: bytes = b""
+    headers: Mapping[str, Any] | None = None
+    due: float = 0.0  # Seconds since the epoch.
+    unrouted: bool = False  # Set before the confirm, if it was an event or a broadcast that nobody wanted.
+
+
+class OutgoingJob(Outgoing, kw_only=True):
+    queue: WorkQueue
+    priority: int = 0  # A negative one overtakes the backlog.
+    order_key: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        queue: WorkQueue,
+        body: bytes,
+        options: Mapping[str, Any],
+        due: float = 0.0,
+        state: str | None = None,
+    ) -> OutgoingJob:
+        """The job that a message's options describe. With a retry `state`, it has been delivered before."""
+        headers = headers_of(options)
+        if state is not None:
+            headers = {retry_state.HEADER: state, **(headers or {})}
+        priority, key = options.get("priority", 0), options.get("order_key")
+        return cls(queue=queue, body=body, headers=headers, due=due, priority=priority, order_key=key)
+
+
+class OutgoingEvent(Outgoing, kw_only=True):
+    topic: str
+    attributes: dict[str, Any] = {}
+    order_key: str | None = None
+
+
+class OutgoingLetter(Outgoing, kw_only=True):
+    queue: WorkQueue
+    retention: float
+
+    @classmethod
+    def of(cls, queue: WorkQueue, story: dead_letter.Story, body: bytes, retention: float) -> OutgoingLetter:
+        headers = {dead_letter.FORMAT_HEADER: dead_letter.FORMAT}
+        return cls(queue=queue, body=dead_letter.pack(story, body), headers=headers, retention=retention)

@@ -1,0 +1,217 @@
+"""The seam on RabbitMQ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from itertools import chain, islice
+from typing import Any
+from urllib.parse import urlsplit
+
+from jobs.backends import base
+from jobs.backends.base import Backend, Confirmed, Delivery, Depth, Receive, Source
+from jobs.backends.outgoing import Outgoing, OutgoingEvent, OutgoingJob, OutgoingLetter
+from jobs.backends.rabbitmq import addresses, checks, delays, routing
+from jobs.backends.rabbitmq.amqp import Exchange, Queue, Route, Topology
+from jobs.backends.rabbitmq.catalog import Catalog, deploys_in, entries_of
+from jobs.backends.rabbitmq.client import Client
+from jobs.backends.rabbitmq.names import SLOTS, Names
+from jobs.backends.rabbitmq.topology import QueueTopology
+from jobs.core.envelope import new_id
+from jobs.core.errors import ConfigError, Error
+from jobs.core.events.interest import Interest
+from jobs.core.queues import Broadcast, EventQueue, WorkQueue
+from jobs.core.settings import Settings
+from jobs.core.status import Finding
+
+_LISTENER_WINDOW = 100
+# A listener that falls behind loses its oldest events, and never fills the broker.
+_LISTENER_BOUNDS = {"x-max-length": 100_000, "x-max-length-bytes": 64 * 2**20}
+
+
+class RabbitMQBackend(Backend):
+    name = "RabbitMQ"
+    entrances_title = "Exchanges"
+    delay_step = delays.TICK_MS / 1000
+
+    def __init__(self, settings: Settings) -> None:
+        self.names = Names(settings.namespace)
+        self.client = Client(settings)
+        self.catalog = Catalog(self.client, self.names)
+        self._first_node = urlsplit(settings.broker_urls[0])
+        self._topologies: dict[tuple[str, int, int], QueueTopology] = {}
+
+    def declare(self, queues: Sequence[WorkQueue]) -> None:
+        for queue in queues:
+            self.client.declare(self._topology(queue).whole)
+        for queue in queues:
+            self.catalog.mention(queue)
+
+    def provision(self, queues: Sequence[WorkQueue], *, repartition: bool = False) -> None:
+        for queue in queues:
+            if repartition:
+                self._drop_partitions(queue)
+            self.client.declare(self._topology(queue).whole)
+        self.client.declare(delays.topology(self.names))
+        self.catalog.add(entry for queue in queues for entry in entries_of(queue))
+
+    def send(self, message: Outgoing, confirmed: Confirmed, timeout: float | None) -> None:
+        # A replay to a group declares no subscribers, and must not pass for a deploy.
+        if isinstance(message, OutgoingJob) and type(message.queue) is WorkQueue:
+            self.catalog.mention(message.queue)
+        self.client.publish(self._route(message), message, confirmed, timeout)
+
+    def dump(self, message: Outgoing) -> tuple[dict[str, Any], Mapping[str, Any] | None]:
+        return addresses.dump(message, self._route(message)), message.headers
+
+    def load(self, address: dict[str, Any]) -> Outgoing:
+        return addresses.load(address)
+
+    @property
+    def loop(self) -> base.Loop:
+        return self.client.loop
+
+    def sources(self, queue: WorkQueue) -> list[Source]:
+        return list(self._topology(queue).sources)
+
+    def consume(self, queue: WorkQueue, source: Source, receive: Receive) -> base.Consumer:
+        topology = self._topology(queue)
+        return self.client.consumer(topology.sources[source], topology.whole, receive)
+
+    def listen(self, interest: Interest, receive: Receive) -> Callable[[], None]:
+        names, client = self.names, self.client
+        queue = Queue(names.own(f"listener.{new_id()}"), _LISTENER_BOUNDS, exclusive=True)
+        bound = [routing.bindings(names, each, queue.name, to_exchange=False) for each in interest.patterns]
+        client.declare(topology := Topology((*routing.exchanges(names), queue, *chain(*bound))))
+        loop, consumer = client.loop, client.consumer(queue.name, topology, receive)
+        loop.soon(lambda: consumer.take(_LISTENER_WINDOW))
+
+        def stop() -> None:
+            loop.soon(consumer.leave)
+            with suppress(Error):  # The queue went with the connection.
+                if client.connected:
+                    client.delete(queue)
+
+        return stop
+
+    def queues(self) -> dict[str, int]:
+        return self.catalog.queues()
+
+    def depths(self, queues: Sequence[WorkQueue]) -> list[Depth | None]:
+        counted = [self._topology(queue).counted for queue in queues]
+        found = iter(self.client.depths([name for names in counted for name in names]))
+        return [
+            _total(queue, list(islice(found, len(names))))
+            for queue, names in zip(queues, counted, strict=True)
+        ]
+
+    def waiting(self) -> tuple[int, int]:
+        return delays.count(self.client, self.names)
+
+    @contextmanager
+    def take(self, queue: WorkQueue, count: int) -> Iterator[Iterator[Delivery]]:
+        def oldest(left: int) -> Iterator[Delivery]:
+            for name in (self.names.queue(queue.name), self.names.urgent(queue.name)):
+                for delivery in readings.enter_context(self.client.take(name, left)) if left > 0 else ():
+                    left -= 1
+                    yield delivery
+
+        with ExitStack() as readings:
+            yield oldest(count)
+
+    def purge(self, queue: WorkQueue) -> int:
+        return sum(map(self.client.purge, self._topology(queue).sources.values()))
+
+    def dead_depths(self, queues: Sequence[str]) -> list[Depth | None]:
+        return self.client.depths([self.names.dead(queue) for queue in queues])
+
+    def dead_letters(self, queue: str) -> AbstractContextManager[base.Reading]:
+        return self.client.read(self.names.dead(queue))
+
+    @property
+    def connected(self) -> bool:
+        return self.client.connected
+
+    @property
+    def alarm(self) -> str | None:
+        return self.client.alarm
+
+    def deploys(self) -> dict[str, list[base.Deploy]]:
+        return deploys_in(self.catalog.entries())
+
+    def check(self) -> Iterator[Finding]:
+        return checks.publishing(self.client, self.names)
+
+    def check_holds(self, spans: Mapping[str, float]) -> Iterator[Finding]:
+        return checks.consumer_timeout(self.client.version, spans)
+
+    def entrances(self) -> dict[str, tuple[str, str]]:
+        return {
+            "direct": (self.names.work, "direct exchange"),
+            "group": (self.names.events, "topic exchange"),
+            "broadcast": (self.names.events, "topic, then fanout"),
+        }
+
+    def span_attributes(self, queue: WorkQueue | None, topic: str | None) -> dict[str, Any]:
+        exchange, key = (self.names.work, queue.name) if queue and not topic else (self.names.events, topic)
+        behind = f":{self.names.queue(queue.name)}" if isinstance(queue, EventQueue) and topic else ""
+        return super().span_attributes(queue, topic) | {
+            # The conventions are renaming this one, so it has both names.
+            "messaging.rabbitmq.destination.routing_key": key,
+            "rabbitmq.destination.routing_key": key,
+            "messaging.destination.name": f"{exchange}:{key}{behind}",
+            "server.address": self._first_node.hostname,
+            "server.port": self._first_node.port or (5671 if self._first_node.scheme == "amqps" else 5672),
+        }
+
+    def ping(self) -> None:
+        self.client.depth(self.catalog.name)
+
+    def maintain(self) -> None:
+        delays.unpark(self.client, self.names)
+        self.catalog.compact()
+
+    def close(self) -> None:
+        self.client.close()
+
+    def _topology(self, queue: WorkQueue) -> QueueTopology:
+        key = queue.name, queue.partitions, len(queue.interests)  # Subscribers are only ever added.
+        return self._topologies.get(key) or self._topologies.setdefault(key, QueueTopology(self.names, queue))
+
+    def _route(self, message: Outgoing) -> Route:
+        if isinstance(message, OutgoingJob):
+            return self._topology(message.queue).route(message)
+        if isinstance(message, OutgoingLetter):
+            return self._topology(message.queue).dead_route
+        assert isinstance(message, OutgoingEvent)
+        message.headers = message.headers or routing.headers_of(message)
+        return routing.route(self.names, message.topic, delayed=bool(message.due))
+
+    def _drop_partitions(self, queue: WorkQueue) -> None:
+        """Delete a queue's partitions, so that another number can be declared. They must be empty and unused."""
+        found = {}
+        for name in (self.names.partition(queue.name, index) for index in range(SLOTS)):
+            if (depth := self.client.depth(name)) is None:
+                break
+            found[name] = depth
+        if len(found) == queue.partitions:
+            return
+        jobs = sum(each.ready for each in found.values())
+        workers = sum(each.consumers for each in found.values())
+        if jobs or workers:
+            raise ConfigError(
+                f"The partitions of {queue.name!r} have {jobs} jobs and {workers} consumers. Nothing was deleted. "
+                "Stop the senders, let the queue run empty and stop the workers first."
+            )
+        count, bound = self._topology(queue).partition_markers()
+        parts: list[Exchange | Queue] = [bound, *map(Queue, reversed(found)), count]
+        for part in parts:
+            self.client.delete(part)
+        self.catalog.entries(forget=lambda entry: entry["kind"] == "queue" and entry["name"] == queue.name)
+
+
+def _total(queue: WorkQueue, parts: list[Depth | None]) -> Depth | None:
+    if not any(parts):
+        return None
+    ready, consumers = zip(*(each[:2] if each else (0, 0) for each in parts), strict=True)
+    return Depth(0, 0) if isinstance(queue, Broadcast) else Depth(sum(ready), max(consumers), ready[2:])

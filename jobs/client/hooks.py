@@ -1,0 +1,107 @@
+"""The base of our own middleware. It adds decisions to Dramatiq's hooks, which can only watch."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import dramatiq
+
+if TYPE_CHECKING:
+    from jobs.app.broker import Broker
+    from jobs.client.sender import Send
+    from jobs.core.errors import Error
+    from jobs.core.job import Job
+    from jobs.core.outcomes import Outcome
+    from jobs.core.queues import WorkQueue
+
+
+class Middleware(dramatiq.Middleware):
+    """A hook that is not overridden costs nothing. An error in `after_declare_actor` refuses the actor."""
+
+    broker: Broker  # Set when it is added.
+    exclusive: ClassVar[bool] = False  # Runs must never overlap, so a stuck one is completed last.
+    without_actor: ClassVar[bool] = False  # Whether it also sees malformed jobs and those of unknown actors.
+
+    def check_queue(self, queue: WorkQueue) -> None:
+        """`jobs.queue()` has set `queue.options`. Raise ConfigError to refuse them."""
+
+    def after_purge(self, queue: str) -> None:
+        """An operator has deleted the queue's ready jobs."""
+
+    # Sending, on the sender's thread.
+
+    def before_send(self, send: Send) -> None:
+        """Change `send.message.options` before they are encoded. It must not block."""
+
+    def wants_send(self, send: Send) -> bool:
+        """Whether the next three hooks see this send. They may block, and this one must not."""
+        return False
+
+    def divert(self, send: Send) -> bool:
+        """Take over the application's encoded send, to pass it to `broker.sender.dispatch` later, or never."""
+        return False
+
+    async def adivert(self, send: Send) -> bool:
+        """The same for `asend`, in the caller's task."""
+        return overrides(self, "divert") and await asyncio.to_thread(self.divert, send)
+
+    def admit_send(self, send: Send) -> bool:
+        """False drops the application's send quietly, and an error refuses it."""
+        return True
+
+    def after_send(self, send: Send, error: Error | None) -> None:
+        """`send.status` says how it went. Errors here are logged."""
+
+    # Running, on the job's thread. For an async actor these run off the event loop, in the job's context.
+
+    def applies_to(self, actor: dramatiq.Actor[Any, Any]) -> bool:
+        """Asked once for each actor."""
+        return not self.actor_options or any(
+            actor.options.get(name) is not None for name in self.actor_options
+        )
+
+    def wants(self, job: Job) -> bool:
+        """Whether the hooks below see this job. It is asked on the hot path, and must not block."""
+        return True
+
+    def admit(self, job: Job) -> Outcome | None:
+        """An outcome keeps the job from running, and an outage defers it. Note each lease with `job.claim`."""
+        return None
+
+    def around(self, job: Job) -> AbstractContextManager[object]:
+        """Surrounds an attempt with its Dramatiq hooks. At the exit, `job.outcome` and `job.error` are set."""
+        return nullcontext()
+
+    def call(self, job: Job, proceed: Callable[[], Any]) -> Any:
+        """Surrounds the function alone, and sees its exception."""
+        return proceed()
+
+    async def acall(self, job: Job, proceed: Callable[[], Awaitable[Any]]) -> Any:
+        """The same for an async actor, on the event loop."""
+        return await proceed()
+
+    # Completing, in reverse order and on any thread, whether or not `admit` was reached.
+
+    def conclude(self, job: Job, outcome: Outcome) -> Outcome:
+        """Change the outcome, or send what must be confirmed before the ack. An outage repeats the call."""
+        return outcome
+
+    def commit(self, job: Job, outcome: Outcome) -> None:
+        """All is confirmed, and the ack is next. For Done and Dead, an outage repeats the call."""
+
+    def observe(self, job: Job, outcome: Outcome) -> None:
+        """The delivery has ended. Errors here are logged."""
+
+    def each_second(self, draining: bool) -> None:
+        """Called in each worker process, on a thread of its own. Outages are ignored."""
+
+    def reset(self) -> None:
+        """The test kit has swapped the servers, so what was read from the earlier ones is void."""
+
+
+def overrides(middleware: object, hook: str) -> bool:
+    method = getattr(middleware, hook, None)
+    return method is not None and getattr(method, "__func__", None) is not getattr(Middleware, hook)

@@ -1,0 +1,226 @@
+"""The way from `.send()` to the broker's confirm."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, Literal
+
+import dramatiq
+
+from jobs.backends.base import Confirmed, mailbox, raise_first
+from jobs.backends.outgoing import Outgoing, OutgoingJob
+from jobs.client.bulk import open_bulk
+from jobs.client.hooks import Middleware, overrides
+from jobs.core import background, envelope
+from jobs.core.arguments import Arguments, arguments_of, loosely
+from jobs.core.errors import BrokerUnavailable, Error, InvalidJob, SendTimeout
+from jobs.core.queues import WorkQueue
+
+if TYPE_CHECKING:
+    from jobs.app.broker import Broker
+
+log = logging.getLogger("jobs")
+Status = Literal["sent", "diverted", "dropped", "refused", "failed"]
+
+_captured: ContextVar[list[Send] | None] = ContextVar("jobs.captured", default=None)
+
+
+class Send:
+    """One message on its way. A follow-up comes from a job's delivery step, and is never held or refused."""
+
+    outgoing: Outgoing  # Set once `before_send` has run.
+    follow_up = False
+    status: Status | None = None
+    guards: Sequence[Middleware] = ()
+
+    def __init__(
+        self,
+        message: dramatiq.Message[Any],
+        queue: WorkQueue | None,
+        actor: dramatiq.Actor[Any, Any] | None = None,
+        delay: float = 0.0,
+    ) -> None:
+        self.message = message
+        self.queue = queue  # None for an event.
+        self.actor = actor  # None unless this process has declared it.
+        self.delay = delay
+        self.state: dict[str, Any] = {}  # For middleware, each under its own name.
+
+    @property
+    def label(self) -> str:
+        """What it is counted under."""
+        return self.queue.name if self.queue else ":events"
+
+    @property
+    def arguments(self) -> Arguments:
+        """As the worker will see them."""
+        return arguments_of(self.actor, self.message, partial=True)
+
+    def encode(self, due: float) -> Outgoing:
+        assert self.queue is not None
+        options = self.message.options
+        if due and "order_key" in options:
+            raise InvalidJob(f"{self.message.actor_name}: an ordered job cannot have a delay.")
+        return OutgoingJob.of(self.queue, envelope.encode(self.message), options, due)
+
+
+@contextmanager
+def capture() -> Iterator[list[Send]]:
+    """Collect the sends made inside, as follow-ups, and publish none of them."""
+    sends: list[Send] = []
+    token = _captured.set(sends)
+    try:
+        yield sends
+    finally:
+        _captured.reset(token)
+
+
+def capturing() -> bool:
+    return _captured.get() is not None
+
+
+class Sender:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        ours = [each for each in broker.middleware if isinstance(each, Middleware)]
+        self._before = [each for each in ours if overrides(each, "before_send")]
+        self._asked = [each for each in ours if overrides(each, "wants_send")]
+        self._before_enqueue = [each for each in broker.middleware if overrides(each, "before_enqueue")]
+        self._after_enqueue = [
+            each for each in reversed(broker.middleware) if overrides(each, "after_enqueue")
+        ]
+
+    def send(self, send: Send) -> dramatiq.Message[Any]:
+        """Returns when it is confirmed, or when `bulk()`, a transaction or a delivery step has taken it."""
+        if self._prepare(send):
+            if send.guards and any(guard.divert(send) for guard in send.guards):
+                self._diverted(send)
+            else:
+                self.dispatch(send)
+        return send.message
+
+    async def asend(self, send: Send) -> dramatiq.Message[Any]:
+        """Whatever may block runs on another thread: the guards, and other people's hooks."""
+        if await asyncio.to_thread(self._prepare, send) if self._before_enqueue else self._prepare(send):
+            for guard in send.guards:
+                if await guard.adivert(send):
+                    await asyncio.to_thread(self._diverted, send)
+                    break
+            else:
+                await self._adispatch(send)
+        return send.message
+
+    def dispatch(self, send: Send) -> None:
+        """Publish an encoded send, if the guards admit it. However that ends, the guards are told."""
+        if send.guards and not self._admit(send):
+            return
+        if (bulk := open_bulk()) is not None:
+            bulk.add(self, send)
+            return
+        answer: SimpleQueue[Error | None] = mailbox()
+        try:
+            self.publish(send, answer.put)
+            error = answer.get()
+        except BaseException:  # A time limit, or Ctrl-C.
+            self.finish(send, None, "failed")
+            raise
+        self._raise(send, error)
+
+    def publish(self, send: Send, confirmed: Confirmed) -> None:
+        """Hand it to the broker. The caller passes the answer to `finish`, off the I/O thread."""
+        servers = self._broker.servers
+        servers.backend.send(send.outgoing, confirmed, servers.settings.send_timeout)
+
+    def store(self, sends: Sequence[Send]) -> None:
+        """Publish captured sends together, and raise the first error."""
+        servers = self._broker.servers
+        errors = servers.backend.store([send.outgoing for send in sends], servers.settings.send_timeout)
+        for send, error in zip(sends, errors, strict=True):
+            self.finish(send, error)
+        raise_first(errors)
+
+    def finish(self, send: Send, error: Error | None, status: Status | None = None) -> None:
+        send.status, counters = status or ("failed" if error else "sent"), self._broker.counters
+        if send.outgoing.unrouted:
+            counters.count_unrouted(send.message.actor_name)
+        if status != "diverted":
+            counters.count_send(send.label, "unrouted" if send.outgoing.unrouted else send.status)
+        for guard in reversed(send.guards):
+            try:
+                guard.after_send(send, error)
+            except Exception:
+                log.exception("%s failed after a send.", type(guard).__name__)
+        if self._after_enqueue and send.status == "sent" and send.queue is not None:
+            self._broker.emit_after("enqueue", send.message, _millis(send.delay))
+
+    async def _adispatch(self, send: Send) -> None:
+        """Once it has begun, the send runs to its end without the caller, who may be cancelled."""
+        ended, context = Future[None](), copy_context()
+        ended.set_running_or_notify_cancel()
+
+        def end(error: Error | None) -> None:
+            background.fill(ended, lambda: self._raise(send, error))
+
+        def begin() -> None:
+            if self._admit(send):
+                self.publish(send, lambda error: background.later(0, lambda: context.run(end, error)))
+            else:
+                ended.set_result(None)
+
+        if send.guards or self._after_enqueue:
+            await asyncio.to_thread(begin)
+        else:
+            self.publish(send, end)
+        await asyncio.wrap_future(ended)
+
+    def _prepare(self, send: Send) -> bool:
+        """Encode it. False if a delivery step has taken it."""
+        captured = _captured.get()
+        if captured is not None:
+            send.follow_up, message = True, send.message
+            args, kwargs = loosely(message.actor_name, message.args, message.kwargs)
+            send.message = dataclasses.replace(message, args=args, kwargs=kwargs)
+        due = self._broker.clock() + send.delay if send.delay else 0.0
+        if due:
+            send.message.options["eta"] = int(due * 1000)
+        if self._before_enqueue and send.queue is not None:
+            self._broker.emit_before("enqueue", send.message, _millis(send.delay))
+        for each in self._before:
+            each.before_send(send)
+        send.outgoing = send.encode(due)
+        send.guards = [each for each in self._asked if each.wants_send(send)]
+        if captured is not None:
+            captured.append(send)
+        return captured is None
+
+    def _diverted(self, send: Send) -> None:
+        if send.status is None:
+            self.finish(send, None, "diverted")
+
+    def _admit(self, send: Send) -> bool:
+        try:
+            admitted = all(guard.admit_send(send) for guard in send.guards)
+        except BaseException as error:
+            self.finish(send, error if isinstance(error, Error) else None, "refused")
+            raise
+        if not admitted:
+            self.finish(send, None, "dropped")
+        return admitted
+
+    def _raise(self, send: Send, error: Error | None) -> None:
+        self.finish(send, error)
+        if isinstance(error, BrokerUnavailable | SendTimeout):
+            error.messages = [send.message]
+        if error is not None:
+            raise error
+
+
+def _millis(seconds: float) -> int | None:
+    return round(seconds * 1000) if seconds else None

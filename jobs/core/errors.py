@@ -1,0 +1,52 @@
+"""The exceptions that applications catch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class Error(Exception):
+    """The base of every error that this package raises."""
+
+
+class ConfigError(Error, ValueError):
+    """A setting, a declaration or something on the broker is wrong."""
+
+
+class InvalidJob(Error, ValueError, TypeError):
+    """The job cannot be sent as it is. Nothing was stored."""
+
+
+class QueueFull(Error):
+    """The queue is at its limit. Nothing was stored."""
+
+
+class BrokerUnavailable(Error):
+    """The broker could not be reached, or takes no messages now. `messages` were not stored."""
+
+    def __init__(self, text: str, messages: Sequence[Any] = ()) -> None:
+        super().__init__(text)
+        self.messages = list(messages)
+
+
+class SendTimeout(Error):
+    """`messages` were written but never confirmed, so they may or may not run.
+
+    After `bulk()`, `unsent` holds those that are known not to be stored.
+    """
+
+    def __init__(self, text: str, messages: Sequence[Any] = (), unsent: Sequence[Any] = ()) -> None:
+        super().__init__(text)
+        self.messages = list(messages)
+        self.unsent = list(unsent)
+
+
+class RedisUnavailable(Error):
+    """Redis could not be reached, or takes no writes now."""
+
+
+OUTAGES = (RedisUnavailable, BrokerUnavailable, SendTimeout)
+
+for _kind in (Error, *Error.__subclasses__()):
+    _kind.__module__ = "jobs.errors"  # Tracebacks, spans and stored task results name them so.

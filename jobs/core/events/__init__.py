@@ -1,0 +1,1 @@
+"""Events, topics and filters, as values."""

@@ -1,0 +1,139 @@
+"""A job in a worker's hands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Protocol
+
+import dramatiq
+from dramatiq.middleware import CurrentMessage
+
+from jobs.core.dead_letter import MAX_ERROR, id_for
+from jobs.core.errors import Error
+from jobs.core.text import describe, shorten
+
+if TYPE_CHECKING:
+    from contextvars import Context
+
+    from jobs.backends.base import Delivery
+    from jobs.client.hooks import Middleware
+    from jobs.client.sender import Send
+    from jobs.core.arguments import Arguments
+    from jobs.core.outcomes import Outcome
+    from jobs.core.queues import WorkQueue
+    from jobs.execution.ordering import OrderedJobs
+    from jobs.execution.plans import Plan
+
+
+class Job(dramatiq.MessageProxy):
+    """One try at one delivery. Dramatiq's hooks get it as their message.
+
+    The defaults live on the class, so that a plain job sets few attributes.
+    """
+
+    __hash__ = object.__hash__
+
+    guards: Sequence[Middleware] = ()
+    plain = False  # It has no guards and no hooks, so nothing around its function blocks.
+    ordering: OrderedJobs | None = None  # Keeps it unacked while it waits, as a copy would break the order.
+    context: Context | None = None  # Its own, if its steps run on several threads.
+    alone = False  # Nothing else runs in its process.
+    abandoned = False  # It is being completed while its code still runs, in a process about to end.
+    received = 0.0  # On the monotonic clock, like the next two.
+    started = 0.0
+    deadline = 0.0
+    waited = 0.0  # Seconds between being due and starting.
+    duration = 0.0
+    result: Any = None
+    error: BaseException | None = None
+    exception: BaseException | None = None  # What Dramatiq's Results stores for a dead job.
+    verdict: Outcome | None = None  # Decided from outside. It stands unless the function returns after all.
+    outcome: Outcome | None = None
+    follow_ups: Sequence[Send] = ()
+    postponed: Sequence[Callable[[], object]] = ()  # Delivery steps that met an outage.
+    surroundings: ExitStack | None = None
+    last_progress: tuple[float, str] | None = None
+    _claims: Mapping[str, Callable[[], object]] = {}
+
+    def __init__(
+        self, message: dramatiq.Message[Any], delivery: Delivery, queue: WorkQueue, plan: Plan
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.id = message.message_id
+        self.options = message.options
+        self.attempt: int = message.options.get("retries", 0) + 1
+        self.arguments: Arguments = message.args, message.kwargs  # Typed, by the time that a guard is asked.
+        self.delivery = delivery
+        self.queue = queue
+        self.plan = plan
+        self.actor = plan.actor
+        self.state: dict[str, Any] = {}  # For middleware, each under its own name.
+
+    @property
+    def priority(self) -> int:
+        priority: int = self.options.get("priority", self.actor.priority if self.actor else 0)
+        return priority
+
+    @property
+    def identity(self) -> str:
+        """The same for every delivery of this job, also if it came with no id, and for no other group's."""
+        body = self.delivery.body
+        return f"{self.queue.name}:{self.id if self.id.encode() in body else id_for(body)}"
+
+    def error_text(self, outcome: Outcome) -> str:
+        own = "" if self.error is None else describe(self.error)
+        return shorten(getattr(outcome, "error", "") or own, MAX_ERROR)
+
+    def stuff_exception(self, exception: BaseException) -> None:
+        super().stuff_exception(exception)
+        self.exception = exception
+
+    def progress(self, fraction: float, note: str = "") -> None:
+        """Say how far the job has come, from 0 to 1."""
+        if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
+            raise ValueError(f"progress() takes a fraction from 0 to 1, not {fraction!r}.")
+        self.last_progress = float(fraction), str(note)[:500]
+
+    def claim(self, name: str, release: Callable[[], object]) -> None:
+        """Note something that this delivery holds, such as a lease. It is released however the delivery ends."""
+        self._claims = {**self._claims, name: release}
+
+    def release(self, *names: str) -> None:
+        """Release these claims, or all. An abandoned job's code still runs, so it keeps them."""
+        if self._claims and not self.abandoned:
+            claims = self._claims = dict(self._claims)
+            with ExitStack() as releases:  # One that fails does not keep the others.
+                for name in claims.keys() & (names or claims):
+                    releases.callback(claims.pop(name))
+
+
+def message_of(given: dramatiq.Message[Any] | dramatiq.MessageProxy) -> dramatiq.Message[Any]:
+    """The message behind one of Dramatiq's proxies."""
+    return dramatiq.Message(**given.asdict()) if isinstance(given, dramatiq.MessageProxy) else given
+
+
+class Current(Protocol):
+    """What a job may know of itself."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def attempt(self) -> int: ...
+
+    def progress(self, fraction: float, note: str = "") -> None: ...
+
+
+def running_job() -> Job | None:
+    job: object = CurrentMessage.get_current_message()
+    return job if isinstance(job, Job) else None
+
+
+def current() -> Current:
+    """The job that is running in this thread or task."""
+    job = running_job()
+    if job is None:
+        raise Error("jobs.current() works only inside a job. Send the job instead of calling its function.")
+    return job

@@ -1,0 +1,90 @@
+"""Keys made from a job's arguments, by a template such as "{order.id}" or by a function."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import string
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jobs.core.errors import ConfigError, InvalidJob
+from jobs.core.text import suggest
+
+KeySpec = str | Callable[..., object]
+_FIELD = re.compile(r"[^\W\d]\w*(?:\.[^\W\d_]\w*|\[[^\[\]]+\])*")
+_STEP = re.compile(r"\w+|\[([^\[\]]+)\]")
+_LONGEST_TEMPLATE = 1000
+
+
+class Key:
+    """A checked key template. `label` names the actor and the option in errors."""
+
+    def __init__(self, spec: object, function: Callable[..., Any], label: str) -> None:
+        self._label = label
+        self._signature = inspect.signature(function)
+        self._function = spec if callable(spec) else None
+        self._pieces = [] if callable(spec) else self._parse(spec)
+        parameters = self._signature.parameters.values()
+        self._positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self._defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """The key of one call, given its arguments as the function sees them. Raises InvalidJob."""
+        try:
+            key = self._make(args, kwargs)
+            key.encode()  # Half a surrogate pair could be neither hashed nor stored.
+            return key
+        except Exception as error:
+            raise InvalidJob(f"{self._label} cannot be made from these arguments: {error!r:.200}.") from error
+
+    def _make(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        if self._function is not None:
+            bound = self._signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            return str(self._function(*bound.args, **bound.kwargs))
+        values = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
+        return "".join(text + (str(_follow(values, path)) if path else "") for text, path in self._pieces)
+
+    def _parse(self, template: object) -> list[tuple[str, list[str]]]:
+        if not isinstance(template, str) or not 0 < len(template) <= _LONGEST_TEMPLATE:
+            raise ConfigError(f'{self._label} takes a template such as "{{user_id}}", or a function.')
+        try:
+            pieces = list(string.Formatter().parse(template))
+        except ValueError as error:
+            raise ConfigError(f"{self._label}={template!r} is not a template: {error}.") from None
+        named = [
+            each.name
+            for each in self._signature.parameters.values()
+            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        ]
+        if template in named:
+            raise ConfigError(
+                f'{self._label}={template!r} is the same for every job. Write "{{{template}}}".'
+            )
+        parsed: list[tuple[str, list[str]]] = []
+        for text, field, style, conversion in pieces:
+            if field is not None and (style or conversion or not _FIELD.fullmatch(field)):
+                raise ConfigError(
+                    f"{self._label}={template!r}: between braces goes a parameter, "
+                    "as in {order}, {order.id} or {order[id]}."
+                )
+            path = [step[1] or step[0] for step in _STEP.finditer(field or "")]
+            if path and path[0] not in named:
+                raise ConfigError(
+                    f"{self._label}={template!r} names {path[0]!r}, which is not one of the parameters "
+                    f"({', '.join(named) or 'there are none'}).{suggest(path[0], named)}"
+                )
+            parsed.append((text, path))
+        return parsed
+
+
+def _follow(value: Any, path: list[str]) -> Any:
+    for step in path:
+        if isinstance(value, Mapping):
+            value = value[step]
+        elif step.isdecimal():
+            value = value[int(step)]
+        else:
+            value = getattr(value, step)
+    return value

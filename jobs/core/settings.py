@@ -1,0 +1,48 @@
+"""The settings as a value, and the URLs among them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from jobs.core.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Times are in seconds. The URLs hold passwords, so they stay out of the repr."""
+
+    broker_urls: tuple[str, ...] = field(repr=False)
+    redis_url: str = field(repr=False)
+    namespace: str
+    send_timeout: float
+    dead_retention: float
+    unknown_actor_wait: float
+    longest_hold: float
+
+
+def address(url: str) -> str:
+    """The host and port of a URL: the only part that may reach a log."""
+    return urlsplit(url).netloc.rpartition("@")[2]
+
+
+def read_url(value: object, name: str, schemes: tuple[str, ...]) -> str:
+    """Tidy a URL. The errors never quote it, because it may hold a password."""
+    label = f"{name} (JOBS_{name.upper()})"
+    scheme, separator, rest = str(value).strip().strip("\"'").partition("://")
+    if not separator or scheme.lower() not in schemes:
+        raise ConfigError(f"{label} must start with {schemes[0]}:// or {schemes[1]}://.")
+    url = f"{scheme.lower()}://{rest}"
+    try:
+        parts = urlsplit(url)
+        readable = parts.port != 0 and "#" not in url and "@" not in parts.path
+        readable &= "@" in parts.netloc or "@" not in parts.query
+        readable &= parts.scheme == "unix" or (bool(parts.hostname) and "," not in address(url))
+    except ValueError:
+        readable = False
+    if not readable:
+        raise ConfigError(
+            f"{label} cannot be read as {schemes[0]}://user:password@host:port/path. Percent-encode special "
+            "characters in the password: # is %23, @ is %40, / is %2F, ? is %3F and ; is %3B."
+        )
+    return url

@@ -1,0 +1,1 @@
+"""Running one job and completing its delivery, for workers and the test kit alike."""

@@ -1,0 +1,271 @@
+"""The one place where a delivery ends: after whatever replaces it has been confirmed."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from dramatiq import Retry
+
+from jobs.backends.outgoing import Outgoing, OutgoingJob, OutgoingLetter
+from jobs.client.hooks import overrides
+from jobs.core import dead_letter, retry_state
+from jobs.core.background import Later
+from jobs.core.counters import UNKNOWN_ACTOR
+from jobs.core.durations import format_duration
+from jobs.core.errors import InvalidJob
+from jobs.core.job import Job
+from jobs.core.logs import about
+from jobs.core.outcomes import DONE, Again, Dead, Defer, Done, Outcome
+from jobs.core.text import describe, shorten
+from jobs.execution import judging
+from jobs.execution.judging import Failures as Failures
+from jobs.redis import holds
+from jobs.redis.store import OUTAGES
+
+if TYPE_CHECKING:
+    from jobs.app.broker import Broker
+
+log = logging.getLogger("jobs.job")
+
+T = TypeVar("T")
+# Completing takes no thread while it waits. It yields seconds to rest, or messages whose errors it gets back.
+Steps = Generator[float | Sequence[Outgoing], Any, T]
+
+_REST = 0.5
+_LOST = Defer(0, "lost")
+
+
+class _Lost(Exception):
+    """The broker has taken the delivery back, so the job will come again."""
+
+
+class Completion:
+    def __init__(self, broker: Broker, later: Later, failures: Failures) -> None:
+        self.pending: set[Job] = set()
+        self._broker = broker
+        self._later = later
+        self._failures = failures
+
+    def start(self, job: Job, outcome: Outcome) -> None:
+        if job.plain and outcome is DONE:
+            job.delivery.complete()
+            self._count(job, outcome)
+            if job.ordering is not None:
+                job.ordering.finish(job)
+        else:
+            self.pending.add(job)
+            self._drive(job, self._complete(job, outcome), None)
+
+    def _complete(self, job: Job, outcome: Outcome) -> Steps[None]:
+        """If our own code fails, the job is dead. If that fails too, the broker moves it to the dead letters."""
+        stored = False
+        for _ in range(2):
+            try:
+                outcome, stored = yield from self._store(job, outcome)
+                break
+            except GeneratorExit:
+                raise
+            except self._failures as error:
+                outcome = judging.unexpected(job, error)
+        self._watch(job, [job.release])
+        self._end(job, outcome, stored)
+
+    def _store(self, job: Job, outcome: Outcome) -> Steps[tuple[Outcome, bool]]:
+        """Store all that follows from the outcome. A crash before the ack repeats the job instead of losing it."""
+        try:
+            outcome = yield from self._conclude(job, outcome)
+            outcome = yield from self._follow_up(job, outcome)
+            stored = yield from self._replace(job, outcome)
+        except _Lost:
+            outcome, stored = _LOST, True
+        yield from self._commit(job, outcome)
+        return outcome, stored
+
+    def _conclude(self, job: Job, outcome: Outcome) -> Steps[Outcome]:
+        steps: list[Callable[[Outcome], Any]] = [partial(_then, action) for action in job.postponed]
+        steps += [
+            partial(guard.conclude, job) for guard in reversed(job.guards) if overrides(guard, "conclude")
+        ]
+        for step in steps:
+            try:
+                action = partial(judging.with_follow_ups, job, partial(step, outcome))
+                outcome = (yield from self._insist(job, outcome, action)) or outcome
+            except _Lost:
+                raise
+            except Exception as error:
+                outcome = self._step_failed(job, outcome, error)
+        return outcome
+
+    def _follow_up(self, job: Job, outcome: Outcome) -> Steps[Outcome]:
+        while sends := job.follow_ups:
+            job.follow_ups, sender = (), self._broker.sender
+            errors = yield [send.outgoing for send in sends]
+            for send, error in zip(sends, errors, strict=True):
+                sender.finish(send, error)
+            if error := next((error for error in errors if error), None):
+                outcome = self._step_failed(job, outcome, error)
+        return outcome
+
+    def _step_failed(self, job: Job, outcome: Outcome, error: Exception) -> Outcome:
+        if isinstance(outcome, Done):
+            job.follow_ups = ()
+            return judging.fail(job, error)
+        log.warning("A step after the job failed too.", exc_info=error, extra=about(job))
+        return outcome
+
+    def _replace(self, job: Job, outcome: Outcome) -> Steps[bool]:
+        """Store the retry or the dead letter. False if the broker will never take it."""
+        if isinstance(outcome, Done) or _is_handed_back(outcome):
+            return True
+        if not job.delivery.live:
+            raise _Lost
+        replacement: Outgoing
+        if isinstance(outcome, Dead):
+            replacement = self._letter(job, outcome)
+        elif job.ordering is None:
+            replacement = self._retry(job, outcome)
+        else:
+            job.state["retry_state"] = state = self._retry_state(job, outcome.after)
+            if job.queue.partitions:
+                holds.save(self._broker.store, job, state, outcome.after)
+            return True
+        while error := (yield [replacement])[0]:
+            if isinstance(error, InvalidJob):
+                return False
+            log.warning("The job stays unacked, as its replacement was refused. %s", error, extra=about(job))
+            yield 10 * _REST
+            if not job.delivery.live:
+                raise _Lost
+        return True
+
+    def _commit(self, job: Job, outcome: Outcome) -> Steps[None]:
+        for guard in reversed(job.guards):
+            try:
+                yield from self._insist(job, outcome, partial(guard.commit, job, outcome))
+            except _Lost:
+                continue
+            except GeneratorExit:
+                raise
+            except self._failures:
+                log.warning(
+                    "%s failed before the ack.", type(guard).__name__, exc_info=True, extra=about(job)
+                )
+
+    def _insist(self, job: Job, outcome: Outcome, action: Callable[[], T]) -> Steps[T | None]:
+        """Sit out an outage for a job's last outcome. A job that will come again does without."""
+        while True:
+            try:
+                return action()
+            except OUTAGES:
+                if isinstance(outcome, Again | Defer):
+                    return None
+            if not job.delivery.live:
+                raise _Lost
+            yield _REST
+
+    def _end(self, job: Job, outcome: Outcome, stored: bool) -> None:
+        job.outcome, plan, delivery = outcome, job.plan, job.delivery
+        if isinstance(outcome, Dead):
+            job.fail()
+            job.stuff_exception(job.exception or Exception(f"{outcome.reason}: {outcome.error}"))
+        before, after = {"dead": plan.nack, "deferred": ((), ())}.get(outcome.kind, plan.ack)
+        self._watch(job, [partial(hook, self._broker, job) for hook in before])
+        if job.ordering is None or isinstance(outcome, Done | Dead):
+            (
+                delivery.release
+                if _is_handed_back(outcome)
+                else delivery.complete
+                if stored
+                else delivery.dead_letter
+            )()
+        self._watch(job, [partial(self._count, job, outcome), partial(_log, job, outcome)])
+        self._watch(job, [partial(hook, self._broker, job) for hook in after])
+        self._watch(job, [partial(guard.observe, job, outcome) for guard in reversed(job.guards)])
+        if job.ordering is not None and isinstance(outcome, Again | Defer):
+            job.ordering.hold(job, None if _is_handed_back(outcome) else outcome.after)
+        elif job.ordering is not None:
+            job.ordering.finish(job)
+
+    def _retry_state(self, job: Job, after: float) -> str:
+        job.options["eta"] = int((self._broker.clock() + after) * 1000)
+        original = job.queue.decode(job.delivery.body, {})
+        return retry_state.pack(job.message, original.options if original else {})
+
+    def _retry(self, job: Job, outcome: Again | Defer) -> OutgoingJob:
+        # It came unordered, and goes back so, unless the point is to take it to its partition.
+        key = job.options.get("order_key") if outcome.reason == "misrouted" else None
+        after = outcome.after if key is None else 0
+        options = {**job.options, "priority": job.priority, "order_key": key}
+        due = self._broker.clock() + after if after else 0.0
+        return OutgoingJob.of(job.queue, job.delivery.body, options, due, self._retry_state(job, after))
+
+    def _letter(self, job: Job, outcome: Dead) -> OutgoingLetter:
+        frames = "" if job.error is None else "".join(traceback.format_exception(job.error))
+        story = dead_letter.Story(
+            id=job.id,
+            queue=job.queue.name,
+            reason=outcome.reason,
+            actor=job.actor_name or None,
+            error=job.error_text(outcome),
+            traceback=shorten(frames, dead_letter.MAX_TRACEBACK),
+            attempts=job.attempt if job.started or frames or outcome.reason == "crash" else job.attempt - 1,
+            died_at=self._broker.clock(),
+            idempotency_key=job.options.get("idempotency_key"),
+        )
+        return OutgoingLetter.of(job.queue, story, job.delivery.body, self._broker.settings.dead_retention)
+
+    def _count(self, job: Job, outcome: Outcome) -> None:
+        actor = job.actor.actor_name if job.actor else UNKNOWN_ACTOR
+        counted = self._broker.counters.of(job.queue.name, actor)
+        counted.count_outcome(outcome.kind, outcome.reason)
+        if job.started:
+            counted.count_run(max(job.waited, 0.0), job.duration)
+
+    def _watch(self, job: Job, observers: Iterable[Callable[[], object]]) -> None:
+        for observer in observers:
+            try:
+                observer()
+            except self._failures:
+                judging.worker_log.exception("A middleware failed at the ack.", extra=about(job))
+
+    def _drive(self, job: Job, steps: Steps[None], answer: Any) -> None:
+        try:
+            wanted = steps.send(answer)
+        except StopIteration:
+            self.pending.discard(job)
+            return
+        resume = partial(self._drive, job, steps)
+        if isinstance(wanted, int | float):
+            self._later(wanted, partial(resume, None))
+        else:
+            self._broker.backend.send_all(wanted, None, lambda said: self._later(0, partial(resume, said)))
+
+
+def _then(action: Callable[[], object], outcome: Outcome) -> Outcome:
+    action()
+    return outcome
+
+
+def _is_handed_back(outcome: Outcome) -> bool:
+    return isinstance(outcome, Defer) and outcome.after <= 0
+
+
+def _log(job: Job, outcome: Outcome) -> None:
+    cause = "" if job.error is None else describe(job.error)[:300]
+    if isinstance(outcome, Dead) and isinstance(job.error, job.plan.policy.throws):
+        log.info("Dead as %s, as expected: %s", outcome.reason, cause, extra=about(job))
+    elif isinstance(outcome, Dead):
+        text = outcome.error or cause
+        log.error("Dead as %s: %s", outcome.reason, text, exc_info=job.error, extra=about(job))
+    elif isinstance(outcome, Again):
+        after = format_duration(outcome.after)
+        shown = None if isinstance(job.error, Retry) else job.error
+        log.warning(
+            "Attempt %d failed, next in %s: %s", job.attempt, after, cause, exc_info=shown, extra=about(job)
+        )
+    elif outcome.reason:
+        log.debug("%s: %s", outcome.kind.capitalize(), outcome.reason, extra=about(job))

@@ -1,0 +1,214 @@
+"""Running one job. Threads, async tasks and the test kit all take the steps of `Executor.execute`."""
+
+from __future__ import annotations
+
+import logging
+import random
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from dramatiq import Message
+from dramatiq.asyncio import EventLoopThread, set_event_loop_thread
+from dramatiq.middleware import CurrentMessage, SkipMessage
+
+from jobs.backends.base import Delivery
+from jobs.client.hooks import overrides
+from jobs.core import background, dead_letter, retry_state
+from jobs.core.arguments import arguments_of
+from jobs.core.durations import format_duration
+from jobs.core.errors import InvalidJob
+from jobs.core.job import Job
+from jobs.core.logs import about
+from jobs.core.outcomes import DONE, Dead, Defer, Done, Outcome
+from jobs.core.queues import WorkQueue
+from jobs.execution import judging
+from jobs.execution.completion import Completion, Failures
+from jobs.execution.plans import Plan
+from jobs.redis.store import OUTAGES
+
+if TYPE_CHECKING:
+    from jobs.app.broker import Broker
+
+log = logging.getLogger("jobs.job")
+
+T = TypeVar("T")
+
+_current = CurrentMessage()
+
+
+class Slot(Protocol):
+    """Where a job runs: a thread, the event loop, or the thread of a test."""
+
+    async def step(self, job: Job, step: Callable[[Job], T]) -> T:
+        """Run one of our steps, which may block unless the job is plain and has met no trouble."""
+
+    async def call(self, job: Job) -> None:
+        """Run `invoke(job)` where it can be interrupted, and set `job.result` or `job.error`."""
+
+
+class Executor:
+    """It has no threads of its own. Only `failures` count against a job: other exceptions are the caller's."""
+
+    def __init__(
+        self,
+        broker: Broker,
+        later: background.Later = background.later,
+        failures: Failures = (BaseException,),
+    ) -> None:
+        self.broker = broker
+        self.completion = Completion(broker, later, failures)
+        self._failures = failures
+        self._plans: dict[object, Plan] = {}
+        self._revision = broker.revision
+
+    def receive(self, queue: WorkQueue, delivery: Delivery, state: str | None = None) -> Job | None:
+        """Decode a delivery. One that its queue filters out is completed here."""
+        try:
+            message = queue.decode(delivery.body, delivery.headers)
+            if message is None:
+                delivery.complete()
+                return None
+            if state := state or delivery.headers.get(retry_state.HEADER):
+                message = retry_state.apply(message, state)
+        except InvalidJob as error:
+            blank = Message[Any](queue.name, "", (), {}, {}, dead_letter.id_for(delivery.body))
+            job = Job(blank, delivery, queue, self._plan(None))
+            job.verdict = Dead("malformed", str(error))
+            return job
+        return Job(message, delivery, queue, self._plan(self.broker.actors.get(message.actor_name)))
+
+    async def execute(self, job: Job, slot: Slot) -> None:
+        try:
+            find_guards(job)
+            if await slot.step(job, self._begin):
+                await slot.call(job)
+        except self._failures as error:
+            job.error, job.started = error, job.started or time.monotonic()
+        if not job.abandoned:
+            await slot.step(job, self._end)
+
+    def _begin(self, job: Job) -> bool:
+        """True if the function is to be called."""
+        _current.before_process_message(self.broker, job)
+        job.outcome = self._admit(job)
+        if job.outcome is not None:
+            return False
+        self._start_clock(job)
+        return job.plain or self._enter(job)
+
+    def _end(self, job: Job) -> None:
+        try:
+            succeeded = job.plain and job.started and job.error is None
+            outcome = job.outcome = DONE if succeeded else judging.judge(job)
+        except self._failures as error:
+            outcome = job.outcome = judging.unexpected(job, error)
+        finally:
+            self._leave(job)
+        self.completion.start(job, outcome)
+
+    def _admit(self, job: Job) -> Outcome | None:
+        """Restore the arguments and ask the guards. An outcome keeps the job from running."""
+        try:
+            if job.actor is None:
+                return job.verdict or _ask_guards(job) or self._await_actor(job)
+            job.arguments = arguments_of(job.actor, job.message, partial=bool(job.plan.before))
+            # A delay in the broker is timed by its clock. Whatever came another way is checked by ours.
+            if "eta" in job.options and job.ordering is None and not job.delivery.delayed:
+                early = job.options["eta"] / 1000 - self.broker.clock()
+                if early > 0:
+                    return Defer(early, "early")
+            return _ask_guards(job) if job.guards else None
+        except OUTAGES as error:
+            log.debug("Waiting: %s", error)
+            return Defer(random.uniform(0.5, 1.5), "redis")
+        except InvalidJob as error:
+            return Dead("schema", str(error))
+        except SkipMessage:
+            return Done("filtered")
+        except self._failures as error:
+            return judging.fail(job, error)
+
+    def _start_clock(self, job: Job) -> None:
+        due = max(job.message.message_timestamp, job.options.get("eta", 0)) / 1000
+        job.waited, job.started = self.broker.clock() - due, time.monotonic()
+        job.deadline = job.started + (job.options.get("time_limit") or job.plan.time_limit) / 1000
+
+    def _enter(self, job: Job) -> bool:
+        """Enter the guards' `around`, and run Dramatiq's hooks. One may be a guard, so its error fails the job."""
+        for guard in job.guards:
+            if overrides(guard, "around"):
+                job.surroundings = job.surroundings or ExitStack()
+                job.surroundings.enter_context(guard.around(job))
+        for hook in job.plan.before:
+            hook(self.broker, job)
+        try:
+            if job.plan.before:  # They may have changed the arguments.
+                job.arguments = arguments_of(job.actor, job.message)
+        except InvalidJob as error:
+            job.error, job.verdict = error, Dead("schema", str(error))
+        return job.error is None and not job.failed
+
+    def _leave(self, job: Job) -> None:
+        if job.started:
+            job.duration = job.duration or time.monotonic() - job.started
+        if job.surroundings is not None:
+            judging.observe(job, job.surroundings.close, self._failures)
+        _current.after_process_message(self.broker, job)
+
+    def _await_actor(self, job: Job) -> Outcome:
+        """During a rolling deploy, another worker has the actor."""
+        if "unknown_since" not in job.options:
+            log.warning("This worker has no such actor. The job waits for one that has.", extra=about(job))
+        now = self.broker.clock()
+        waited = now - job.options.setdefault("unknown_since", int(now * 1000)) / 1000
+        left = self.broker.settings.unknown_actor_wait - waited
+        if left <= 0:
+            return Dead(
+                "unknown_actor", f"No worker had the actor {job.actor_name!r} in {format_duration(waited)}."
+            )
+        return Defer(min(max(waited / 10, 1), 30, left), "unknown_actor")
+
+    def _plan(self, actor: Any) -> Plan:
+        if self._revision != self.broker.revision:
+            self._plans, self._revision = {}, self.broker.revision
+        return self._plans.get(actor) or self._plans.setdefault(actor, Plan(self.broker, actor))
+
+
+def find_guards(job: Job) -> None:
+    plan = job.plan
+    job.guards = [guard for guard in plan.guards if guard.wants(job)]
+    job.plain = not (job.guards or plan.hooked or (job.options and not plan.triggers.isdisjoint(job.options)))
+
+
+def invoke(job: Job) -> Any:
+    """The function's result, or for an async actor something to await."""
+    if not job.guards:
+        return job.plan.function(*job.arguments[0], **job.arguments[1])
+    hook = "acall" if job.plan.is_async else "call"
+    proceed: Callable[[], Any] = lambda: job.plan.function(*job.arguments[0], **job.arguments[1])  # noqa: E731
+    for guard in reversed(job.guards):
+        if overrides(guard, hook):
+            proceed = partial(getattr(guard, hook), job, proceed)
+    return proceed()
+
+
+def advance(execution: Coroutine[Any, Any, None]) -> None:
+    """Run an execution with no event loop, to its end or until its slot suspends it."""
+    next(execution.__await__(), None)
+
+
+def start_event_loop() -> EventLoopThread:
+    """For async jobs. It is Dramatiq's too, whose code may call an async actor from a thread."""
+    thread = EventLoopThread(logging.getLogger("jobs.worker.loop"))
+    thread.logger.setLevel(logging.WARNING)
+    thread.daemon = True
+    thread.start(timeout=60)
+    set_event_loop_thread(thread)
+    return thread
+
+
+def _ask_guards(job: Job) -> Outcome | None:
+    return next((outcome for guard in job.guards if (outcome := guard.admit(job)) is not None), None)

@@ -1,0 +1,69 @@
+"""Dead-lettering for a full queue. A sender completes each job as a worker would, so every hook is told."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from jobs.backends.base import Delivery
+from jobs.backends.outgoing import Outgoing
+from jobs.core.errors import BrokerUnavailable
+from jobs.core.outcomes import Dead
+from jobs.core.queues import WorkQueue
+from jobs.execution.executor import Executor, find_guards
+
+if TYPE_CHECKING:
+    from jobs.app.broker import Broker
+
+
+def evict(broker: Broker, queue: WorkQueue, deliveries: Iterable[Delivery], why: str) -> int:
+    """Make each a dead letter, and return how many there were once all are confirmed."""
+    steps: SimpleQueue[tuple[float, Callable[[], Any]]] = SimpleQueue()
+    executor = Executor(
+        broker, lambda seconds, step: steps.put((time.monotonic() + seconds, step)), (Exception,)
+    )
+    count = 0
+    for delivery in deliveries:
+        count += 1
+        if (job := executor.receive(queue, delivery)) is not None:
+            find_guards(job)
+            executor.completion.start(job, job.verdict or Dead("overflow", why))
+    deadline = time.monotonic() + broker.settings.send_timeout
+    while executor.completion.pending:
+        try:
+            due, step = steps.get(timeout=max(deadline - time.monotonic(), 0))
+        except Empty:
+            due = deadline
+        if due >= deadline:
+            raise BrokerUnavailable(f"{why} No room could be made in time, so the job was not stored.")
+        time.sleep(max(due - time.monotonic(), 0))
+        step()
+    return count
+
+
+def evict_unsent(broker: Broker, queue: WorkQueue, job: Outgoing, why: str) -> bool:
+    """Make a dead letter of a job that never reached its queue. False if the broker would not take it."""
+    unsent = _Unsent(job.body, job.headers or {})
+    evict(broker, queue, [unsent], why)
+    return unsent.stored
+
+
+@dataclass
+class _Unsent(Delivery):
+    body: bytes
+    headers: Mapping[str, Any]
+    stored: bool = False
+    key, redelivered, live, delayed = "", False, True, False
+
+    def complete(self) -> None:
+        self.stored = True
+
+    def release(self) -> None: ...
+
+    def dead_letter(self) -> None: ...
+
+    def why_moved(self) -> str:
+        return ""

@@ -1,1 +1,0 @@
-"""RabbitMQ: the only code that imports pika."""

@@ -1,0 +1,192 @@
+"""Deciding, twenty times a second, what this process should take from the broker and what it should give back."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+from jobs.backends.base import Source
+from jobs.core import background
+from jobs.core.job import Job
+from jobs.core.queues import WorkQueue
+from jobs.execution.executor import Executor
+from jobs.execution.ordering import OrderedJobs
+from jobs.worker.pools import Pool
+from jobs.worker.windows import AdaptiveWindow, FixedWindow, Window
+
+_TICK = 0.05
+_LONGEST_WAIT = 1.0  # A job that has not started by then goes back, for another worker.
+
+
+class _Pace:
+    """How long a pool's jobs take lately."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.duration = 1.0
+        self.stalled = False
+        self._pool = pool
+        self._finished, self._seconds = 0, 0.0
+
+    def measure(self) -> None:
+        count, seconds = self._pool.finished - self._finished, self._pool.seconds - self._seconds
+        if count:
+            weight = min(count / 4, 1) if self._finished else 1
+            self.duration += (seconds / count - self.duration) * weight
+            self._finished, self._seconds = self._finished + count, self._seconds + seconds
+
+
+class Prefetch:
+    """Other threads only set its attributes and call `wake`."""
+
+    def __init__(self, executor: Executor, threads: Pool, tasks: Pool) -> None:
+        self.paused: set[str] = set()
+        self.owned: Mapping[str, set[int]] = {}  # The partitions to consume, by queue.
+        self.stopping = False
+        self.keep_suspects = True
+        self.isolating_since = 0.0
+        self.ticked = time.monotonic()
+        self.windows: list[Window] = []
+        self._backend, self._executor = executor.broker.backend, executor
+        self._threads, self._tasks = threads, tasks
+        self._paces = {pool: _Pace(pool) for pool in (threads, tasks)}
+        self._plain: list[AdaptiveWindow] = []
+        self._held: list[FixedWindow] = []
+        self._suspects: deque[Job] = deque()
+        self._quiet_since = 0.0
+        self._woken = False
+        self._ticks = 0
+
+    @property
+    def consuming(self) -> bool:
+        """Whether the broker has answered the first requests for jobs."""
+        return self._ticks > 1 and all(window.consumer.settled or window.received for window in self.windows)
+
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._suspects)
+
+    def start(self, queues: Sequence[WorkQueue]) -> None:
+        for queue in queues:
+            for source in self._backend.sources(queue):
+                self._add(queue, source)
+        self._backend.loop.soon(self._tick)
+
+    def wake(self) -> None:
+        if not self._woken:
+            self._woken = True
+            self._backend.loop.soon(self._steer)
+
+    def pool_of(self, job: Job) -> Pool:
+        return self._tasks if job.plan.is_async else self._threads
+
+    def _add(self, queue: WorkQueue, source: Source) -> None:
+        window: Window
+        if source.kind in ("main", "urgent"):
+            self._plain.append(window := AdaptiveWindow(queue, source, self._executor, self._threads))
+        else:
+            self._held.append(window := FixedWindow(queue, source, self._executor, self._threads))
+            window.ordering = OrderedJobs(
+                self._executor, self._start, background.later, ordered=source.kind == "ordered"
+            )
+        window.start = self._start
+        self.windows.append(window)
+
+    def _start(self, job: Job) -> Pool:
+        pool = self.pool_of(job)
+        if "quarantined" in job.options:
+            self._suspects.append(job)
+        else:
+            pool.put(job)
+        return pool
+
+    def _tick(self) -> None:
+        self._backend.loop.later(_TICK, self._tick)
+        self.ticked = time.monotonic()
+        self._ticks += 1
+        for pace in self._paces.values():
+            pace.measure()
+        self._steer()
+        overdue = self.ticked - self._executor.broker.settings.longest_hold
+        for window in self._held:
+            mine = window.source.partition in (None, *self.owned.get(window.queue.name, ()))
+            window.steer(mine and not self._is_stopped(window), overdue, self._take_back_held)
+
+    def _steer(self) -> None:
+        self._woken, now = False, time.monotonic()
+        if self._suspects or self.isolating_since:
+            self._isolate(now)
+        for pool, pace in self._paces.items():
+            self._steer_pool(now, pool, pace)
+
+    def _is_stopped(self, window: Window) -> bool:
+        return self.stopping or window.queue.name in self.paused
+
+    def _steer_pool(self, now: float, pool: Pool, pace: _Pace) -> None:
+        windows = [window for window in self._plain if window.pool is pool]
+        waiting = [job for job in list(pool.waiting) if job.ordering is None]
+        # Ordered jobs never give way, so beside a backlog of them a plain job must keep its place in line.
+        crowded = not pool.closed and any(job.ordering for job in list(pool.waiting))
+        if waiting and not crowded and (pool.closed or now - waiting[0].received > _LONGEST_WAIT):
+            pace.stalled = True
+            pace.duration = max(pace.duration, (now - waiting[0].received) * pool.size / len(waiting))
+        elif pace.stalled and not waiting and (pool.free > 0 or crowded):
+            pace.stalled = False
+            random.shuffle(self._plain)  # No queue is always the last to be asked.
+        for window in windows:
+            if pace.stalled or self._is_stopped(window):
+                window.stop()
+        if pace.stalled or self.stopping or self.paused:
+            self._hand_back(pool, waiting, pace.stalled)
+        if pace.stalled:
+            pool.on_free = self.wake
+        else:
+            self._widen(now, [window for window in windows if not self._is_stopped(window)], pool, pace)
+
+    def _widen(self, now: float, windows: list[AdaptiveWindow], pool: Pool, pace: _Pace) -> None:
+        sharing = sum(window.has_work(now) for window in windows)
+        urgent = [window for window in windows if window.source.kind == "urgent"]
+        asked = all(window.consumer.consuming for window in urgent) or not self._backend.connected
+        if not asked and any(
+            not window.consumer.window for window in urgent
+        ):  # Urgent jobs get the free slots first.
+            self._backend.loop.later(0.01, self._steer)
+            windows = urgent
+        for window in windows:
+            window.steer(now, pace.duration, sharing)
+        if pace.duration > 0.1:
+            pool.on_free = self.wake
+
+    def _hand_back(self, pool: Pool, waiting: list[Job], everything: bool) -> None:
+        """Only once the consumers have stopped, or the jobs would come straight back."""
+        open_queues = {each.queue for each in self._plain if each.pool is pool and each.consumer.consuming}
+        for job in waiting:
+            unwanted = everything or self.stopping or job.queue.name in self.paused
+            if unwanted and (job.queue not in open_queues or not job.delivery.live) and pool.take_back(job):
+                job.delivery.release()
+
+    def _take_back_held(self, ordering: OrderedJobs) -> None:
+        for pool in self._paces:
+            for job in list(pool.waiting):
+                if job.ordering is ordering and pool.take_back(job):
+                    ordering.hold(job, None)
+
+    def _isolate(self, now: float) -> None:
+        """Run each quarantined job with nothing else in the process, and with all earlier acks sent."""
+        pools = self._paces.keys()
+        while self._suspects and not (self.keep_suspects and self._suspects[0].delivery.live):
+            job = self._suspects.popleft()
+            job.ordering.hold(job, None) if job.ordering else job.delivery.release()
+        if any(pool.running for pool in pools) or not self.isolating_since:
+            self.isolating_since, self._quiet_since = self.isolating_since or now, now
+            for pool in pools:
+                pool.closed = True
+        elif not self._suspects:
+            self.isolating_since = 0.0
+            for pool in () if self.stopping else pools:
+                pool.open()
+        elif now - self._quiet_since > (1 if self._executor.completion.pending else _TICK):
+            job, self._quiet_since = self._suspects.popleft(), now
+            self.isolating_since = now
+            self.pool_of(job).put_alone(job)

@@ -1,0 +1,108 @@
+"""The prefetch window of each source. All of it lives on the I/O thread."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+
+from jobs.backends.base import Delivery, Source
+from jobs.core.job import Job
+from jobs.core.queues import WorkQueue
+from jobs.execution.executor import Executor
+from jobs.execution.ordering import OrderedJobs
+from jobs.worker.pools import Pool
+
+WIDEST = 1_000
+_LOOKAHEAD = 0.1  # Seconds of work to have at hand.
+_MOST_BYTES = 64 * 2**20
+_FIRST_WINDOW = 100
+_MOST_HELD = 20_000
+_PARTITION_WINDOW = 256
+
+
+def window_for(slots: int, duration: float, size: float, sharing: int) -> int:
+    """The prefetch for jobs that take `duration` seconds and `size` bytes, when several queues have work."""
+    ahead = min(slots * _LOOKAHEAD / max(duration, 1e-6), _MOST_BYTES / max(size, 1))
+    return max(1, math.ceil(min(slots + int(ahead), max(WIDEST, 2 * slots), 65_535) / max(sharing, 1)))
+
+
+class Window:
+    def __init__(self, queue: WorkQueue, source: Source, executor: Executor, pool: Pool) -> None:
+        self.queue = queue
+        self.source = source
+        self.pool = pool  # Where its latest job went.
+        self.received = 0
+        self.consumer = executor.broker.backend.consume(queue, source, self._receive)
+        self.start: Callable[[Job], Pool]
+        self._executor = executor
+        self._size = 0.0
+
+    def _receive(self, delivery: Delivery) -> None:
+        self.received += 1
+        self._size += (len(delivery.body) - self._size) / min(self.received, 16)
+        if (job := self._executor.receive(self.queue, delivery)) is not None:
+            job.received = time.monotonic()
+            self._accept(job)
+
+    def _accept(self, job: Job) -> None:
+        self.pool = self.start(job)
+
+
+class AdaptiveWindow(Window):
+    """A window that follows the duration of the jobs."""
+
+    _changed = 0.0
+    _received_then = 0
+    _received_last = 0
+    _worked = -math.inf
+
+    def has_work(self, now: float) -> bool:
+        """Within the last second. A glance would flicker, and each new window sends some jobs round again."""
+        if self.consumer.held or self.received != self._received_last:
+            self._received_last, self._worked = self.received, now
+        return now - self._worked < 1
+
+    def steer(self, now: float, duration: float, sharing: int) -> None:
+        consumer, pool = self.consumer, self.pool
+        if consumer.window and not consumer.settled:
+            return
+        wanted = window_for(pool.size, duration, self._size, sharing)
+        if duration > 1:  # Whatever finds no free slot is better off with another worker.
+            wanted = min(wanted, max(pool.free, 1))
+        if not self.received:
+            wanted = min(wanted, _FIRST_WINDOW)
+        starved = pool.free > 0 and consumer.held < _MOST_HELD and consumer.full
+        # Quick jobs are acked before a tick sees them, so a whole window used up also counts as busy.
+        busy = consumer.held > 0 or self.received - self._received_then >= consumer.window
+        too_narrow = wanted >= 2 * consumer.window and busy and pool.free + len(pool.waiting) > 0
+        too_wide = consumer.window >= 2 * max(wanted, pool.size) and now - self._changed > 1
+        if not consumer.window or starved or too_wide or (too_narrow and now - self._changed > 0.1):
+            self._changed, self._received_then = now, self.received
+            consumer.take(wanted)
+
+    def stop(self) -> None:
+        self.consumer.take(0)
+
+
+class FixedWindow(Window):
+    """The window of a partition or a private queue, whose jobs stay unacked until they are finished."""
+
+    ordering: OrderedJobs
+
+    def steer(self, wanted: bool, overdue: float, take_back: Callable[[OrderedJobs], None]) -> None:
+        """Jobs that were received before `overdue` go back, before the broker's consumer timeout takes them."""
+        consumer, ordering = self.consumer, self.ordering
+        if consumer.window and (not wanted or (consumer.held and (ordering.oldest() or math.inf) < overdue)):
+            ordering.closing = True
+        if ordering.closing:
+            take_back(ordering)
+            if ordering.idle:  # A cancel would let the next consumer in while we still hold earlier jobs.
+                consumer.leave()
+                ordering.reopen()
+        elif wanted and not consumer.window:
+            consumer.take(max(_PARTITION_WINDOW, WIDEST // max(self.queue.partitions, 1)))
+
+    def _accept(self, job: Job) -> None:
+        if job.delivery.live:
+            self.ordering.add(job)

@@ -1,0 +1,122 @@
+"""`fan_out`: many jobs, and one callback when all have ended."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import dramatiq
+import msgspec
+from dramatiq import Message
+
+from jobs.app.broker import Broker
+from jobs.app.runtime import get_broker
+from jobs.client.bulk import bulk
+from jobs.core import envelope
+from jobs.core.arguments import arguments_of
+from jobs.core.errors import Error, InvalidJob
+from jobs.middleware.fan_in import Callback, send_callback
+from jobs.redis.fan_in import DeadMember, FanInState, Place, Progress
+from jobs.workflows.members import Member, checked, enlist, total_delay
+
+_LONGEST_SILENCE = 30 * 86400
+
+
+@dataclass(frozen=True)
+class FanOut:
+    """A fan-out that was sent. `FanOut(id)` finds it again in any process."""
+
+    id: str
+
+    def progress(self) -> Progress:
+        """Its `total`, and how many members have `succeeded`, have `failed` and are `pending`."""
+        progress = self._state.progress()
+        if progress is None:
+            raise Error(f"Redis has no fan-out {self.id!r}. It may have expired.")
+        return progress
+
+    def results(self) -> list[Any]:
+        """What each member returned, as JSON values and in the order sent. None stands for the others."""
+        total, found = self.progress().total, self._state.results()
+        return [found.get(index) for index in range(total)]
+
+    def dead_members(self) -> list[DeadMember]:
+        return self._state.dead()
+
+    @property
+    def _state(self) -> FanInState:
+        return FanInState(get_broker().store, self.id)
+
+
+@dataclass(frozen=True)
+class FanOutReport(FanOut):
+    """What the callback gets. `dead` lists up to 1,000 of the `failed` members."""
+
+    total: int
+    succeeded: int
+    failed: int
+    dead: list[DeadMember]
+
+
+def fan_out(
+    members: Iterable[Member],
+    *,
+    then: dramatiq.Actor[Any, Any] | Message[Any] | None = None,
+    key: object = None,
+) -> FanOut:
+    """Send the members, and have `then` run once each has succeeded or is dead.
+
+    Calls with the same `key` are one fan-out, so a call that was cut short can be repeated.
+    """
+    broker = get_broker()
+    found = checked(broker, members, "fan_out")
+    id = envelope.new_id() if key is None else str(key)
+    if not 0 < len(id) <= 200:
+        raise InvalidJob("fan_out: a key has 1 to 200 characters.")
+    callback = b"" if then is None else msgspec.json.encode(_callback(broker, then, id))
+    state = FanInState(broker.store, id)
+    total, closed = state.open(
+        len(found), callback, _LONGEST_SILENCE + max(map(total_delay, found), default=0)
+    )
+    if total != len(found):
+        raise InvalidJob(f"The fan-out {id!r} has {total:,} members, and this call has {len(found):,}.")
+    if closed:
+        return FanOut(id)
+    with bulk():
+        for index, member in enumerate(found):
+            enlist(broker, member, Place(id, index))
+        if not found:
+            send_callback(broker, state)
+    return FanOut(id)
+
+
+def _callback(broker: Broker, then: object, id: str) -> Callback:
+    message = then.message() if isinstance(then, dramatiq.Actor) else then
+    if not isinstance(message, Message):
+        raise InvalidJob(f"fan_out: then= takes an actor or actor.message(...), not {then!r:.80}.")
+    actor = broker.actors.get(message.actor_name)
+    if actor is None or actor.options.get("idempotency_key") is None:
+        # A crash may send it twice.
+        message = message.copy(options={"idempotency_key": f"fan-out:{id}", **message.options})
+    callback = Callback(envelope.encode(message).decode(), _slot(actor, message) if actor else "*")
+    try:
+        arguments_of(actor, callback.with_report(id, Progress(0, 0, 0), []))
+    except InvalidJob as error:
+        raise InvalidJob(
+            f"fan_out: the callback may leave one parameter open, for a jobs.FanOutReport. {error}"
+        ) from None
+    return callback
+
+
+def _slot(actor: dramatiq.Actor[Any, Any], message: Message[Any]) -> str | None:
+    """The first parameter that is still without a value, or that asks for a report."""
+    for place, each in enumerate(inspect.signature(actor.fn).parameters.values()):
+        if each.kind is each.VAR_POSITIONAL:
+            return "*"
+        given = each.name in message.kwargs or place < len(message.args)
+        wanted = each.default is each.empty or FanOutReport.__name__ in str(each.annotation)
+        if wanted and not given and each.kind is not each.VAR_KEYWORD:
+            return "*" if each.kind is each.POSITIONAL_ONLY else each.name
+    return None
