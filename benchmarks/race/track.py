@@ -78,7 +78,7 @@ class Worker:
     def _read_marks(self) -> bool:
         with self._path.open("rb") as file:
             file.seek(self._read)
-            lines = [line for line in file if line.endswith(b"\n")]
+            lines = [line for line in file.read().splitlines(keepends=True) if line.endswith(b"\n")]
         self._read += sum(map(len, lines))
         self.marks = sorted([*self.marks, *(Mark(*json.loads(line)) for line in lines)])
         return bool(lines)
