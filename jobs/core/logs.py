@@ -5,10 +5,16 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
 
+from jobs.core.text import shorten
+
+_LONGEST_TEXT = 16_000
+_OF_A_JOB = ("job_id", "actor", "attempt")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -17,9 +23,18 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
-class _Readable(logging.Formatter):
+class _Formatter(logging.Formatter):
+    def formatTime(self, record: logging.LogRecord, datefmt: str | None = None) -> str:
+        """In UTC, since an application may move its own processes to another zone than their parent's."""
+        return datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+
+    def formatException(self, ei: Any) -> str:
+        return shorten(super().formatException(ei), _LONGEST_TEXT)
+
+
+class _Readable(_Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        job = f" [{record.actor} {record.job_id}]" if hasattr(record, "job_id") else ""  # type: ignore[attr-defined]
+        job = f" [{getattr(record, 'actor', '')} {record.job_id}]" if hasattr(record, "job_id") else ""
         line = f"{self.formatTime(record)} {record.levelname:<7} [{record.process}] {record.name}{job}: "
         return (line + record.message).replace("\n", "\n    ")
 
@@ -27,21 +42,35 @@ class _Readable(logging.Formatter):
         return printable(super().format(record))
 
 
-class _Json(logging.Formatter):
+class _Json(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields: dict[str, Any] = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "time": self.formatTime(record),
             "level": record.levelname,
             "logger": record.name,
             "pid": record.process,
             "message": record.getMessage(),
         }
-        fields |= {
-            name: getattr(record, name) for name in ("job_id", "actor", "attempt") if hasattr(record, name)
-        }
+        fields |= {name: getattr(record, name) for name in _OF_A_JOB if hasattr(record, name)}
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
         return json.dumps(fields, default=str)
+
+
+class _Console(logging.StreamHandler):  # type: ignore[type-arg]
+    """Our handler, which leaves out what one of the application's has already written to the console."""
+
+    def __init__(self, style: str) -> None:
+        super().__init__()
+        self.setFormatter(_Json() if style == "json" else _Readable())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        logger = logging.getLogger(record.name)
+        while logger.parent is not None:
+            if any(record.levelno >= each.level and each.filter(record) for each in _consoles(logger)):
+                return
+            logger = logger.parent
+        super().emit(record)
 
 
 def about(job: Any) -> dict[str, Any]:
@@ -49,29 +78,71 @@ def about(job: Any) -> dict[str, Any]:
     return {"job_id": job.id, "actor": job.actor_name, "attempt": job.attempt}
 
 
-def set_up(level: str = "info", style: str = "text", running_job: Callable[[], Any] = lambda: None) -> None:
+def set_up(level: str = "info", style: str = "text") -> None:
     """Log to standard error. An application that has set up logging itself keeps its handlers."""
-
-    def name_the_job(record: logging.LogRecord) -> bool:
-        if not hasattr(record, "job_id") and (job := running_job()) is not None:
-            vars(record).update(about(job))
-        return True
-
-    root = logging.getLogger()
-    for handler in [each for each in root.handlers if isinstance(each.formatter, _Readable | _Json)]:
-        root.removeHandler(handler)
+    root, ours = logging.getLogger(), _Console(style)
+    root.handlers[:] = [each for each in root.handlers if not isinstance(each, _Console)]
     if not root.handlers:
-        root.addHandler(handler := logging.StreamHandler())
-        handler.setFormatter(_Json() if style == "json" else _Readable())
+        root.addHandler(ours)
         root.setLevel(level.upper())
-    for handler in root.handlers:
-        handler.addFilter(name_the_job)
-    for name, logger in list(root.manager.loggerDict.items()):
-        if name.partition(".")[0] == "jobs" and isinstance(logger, logging.Logger):
-            logger.disabled = False  # dictConfig silences existing loggers unless told not to.
+    for logger in [root, *root.manager.loggerDict.values()]:
+        if isinstance(logger, logging.Logger):
+            for each in _consoles(logger):
+                if each.formatter is None or (style == "json" and type(each.formatter) is logging.Formatter):
+                    each.setFormatter(ours.formatter)
+            # dictConfig silences existing loggers unless told not to.
+            logger.disabled &= not _is_ours(logger.name)
     if not logging.getLogger("jobs").level:
         logging.getLogger("jobs").setLevel(level.upper())
     logging.getLogger("pika").setLevel(logging.WARNING)
+
+
+@contextmanager
+def while_loading(style: str) -> Iterator[None]:
+    """Give what is logged at import our format, and leave the application free to set up logging itself.
+
+    `logging.warning()` would set it up in passing, by a bare `basicConfig()`.
+    """
+    before = logging.basicConfig, logging.lastResort
+
+    def basic_config(**options: Any) -> None:
+        if options:
+            before[0](**options)
+
+    logging.basicConfig, logging.lastResort = basic_config, _Console(style)
+    try:
+        yield
+    finally:
+        logging.basicConfig, logging.lastResort = before
+
+
+def name_jobs(running_job: Callable[[], Any]) -> None:
+    """Have every record name the running job, whichever handler gets it. Ours are also cut to size.
+
+    A record factory would not do: `extra` may not overwrite what that has set.
+    """
+    make = logging.Logger.makeRecord
+
+    def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make(*args, **kwargs)
+        if not hasattr(record, "job_id") and (job := running_job()) is not None:
+            vars(record).update(about(job) | vars(record))
+        if _is_ours(record.name):
+            if len(text := record.getMessage()) > _LONGEST_TEXT:
+                record.msg, record.args = shorten(text, _LONGEST_TEXT), ()
+            if record.exc_info:
+                record.exc_text = _Formatter().formatException(record.exc_info)
+        return record
+
+    logging.Logger.makeRecord = make_record  # type: ignore[method-assign]
+
+
+def _consoles(logger: logging.Logger) -> list[logging.Handler]:
+    return [each for each in logger.handlers if getattr(each, "stream", None) in (sys.stdout, sys.stderr)]
+
+
+def _is_ours(name: str) -> bool:
+    return name.partition(".")[0] == "jobs"
 
 
 class OutageLog:

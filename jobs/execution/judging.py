@@ -10,14 +10,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from dramatiq import RateLimitExceeded
-from dramatiq.middleware import Retries, SkipMessage
+from dramatiq import RateLimitExceeded, Retry
+from dramatiq.middleware import Retries, SkipMessage, TimeLimitExceeded
 
 from jobs.client.sender import capture
 from jobs.core.job import Job
 from jobs.core.logs import about
-from jobs.core.outcomes import DONE, Dead, Defer, Done, Outcome
+from jobs.core.outcomes import DONE, Dead, Defer, Done, Outcome, Reject
 from jobs.core.text import describe, shorten
+from jobs.execution import signals
 from jobs.execution.plans import Hook
 from jobs.redis import throttled
 from jobs.redis.store import OUTAGES
@@ -25,6 +26,7 @@ from jobs.redis.store import OUTAGES
 log = logging.getLogger("jobs.job")
 worker_log = logging.getLogger("jobs.worker")  # Sentry takes no events from the job's own log.
 
+_DELIBERATE = (Reject, Retry, TimeLimitExceeded)
 Failures = tuple[type[BaseException], ...]
 
 
@@ -116,6 +118,8 @@ def _judge_error(job: Job, error: BaseException) -> None:
     if job.outcome is None and isinstance(error, RateLimitExceeded):
         job.outcome = Defer(random.uniform(0.5, 1.5), "rate_limit")
         throttled.note(job.plan.broker, job, job.outcome)
+    elif job.outcome is None and not isinstance(error, _DELIBERATE) and signals.was_hit(job):
+        job.outcome = Defer(0, "shutdown")
     if job.outcome is not None:  # It has not failed. The hooks that saw it start still see it end.
         hooks = [hook for hook in hooks if hook.call and not hook.is_step and not _is_retries(hook)]
     whole = error.__traceback__

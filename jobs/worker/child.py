@@ -20,6 +20,7 @@ from jobs.app import loader
 from jobs.core import logs
 from jobs.core.errors import ConfigError
 from jobs.core.job import running_job
+from jobs.execution import signals
 from jobs.worker.process import Stop, Worker
 from jobs.worker.protocol import BAD_SETUP, News, Start
 
@@ -38,10 +39,13 @@ def main(argument: str) -> NoReturn:
 
     os.set_inheritable(start.pipe, False)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until it holds a job, it may simply die.
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     status = 0
     try:
-        broker = loader.load(options.modules)
-        logs.set_up(options.log_level, options.log_format, running_job)
+        with logs.while_loading(options.log_format):
+            broker = loader.load(options.modules)
+        logs.set_up(options.log_level, options.log_format)
+        logs.name_jobs(running_job)
         tell(News(settings=broker.settings))
         if start.fork is not None:
             resolve_name(start.fork)()
@@ -59,10 +63,17 @@ def main(argument: str) -> NoReturn:
 
 
 def _listen(stop: Stop, grace: float) -> None:
+    """The parent asks by SIGUSR2: first to drain, and then to stop at once. Other signals came to the group."""
+    graces = iter([grace])
+
+    def signalled(*_: object) -> None:
+        signals.note_group_signal()
+        stop.ask(grace)
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.ask(grace))
-    signal.signal(signal.SIGUSR2, lambda *_: stop.ask(0))
-    signal.signal(signal.SIGHUP, lambda *_: None)
+        signal.signal(number, signalled)
+    signal.signal(signal.SIGUSR2, lambda *_: stop.ask(next(graces, 0)))
+    signal.signal(signal.SIGHUP, lambda *_: signals.note_group_signal())
 
     def restore() -> None:
         """A job's own forks end on SIGTERM, as they would anywhere else."""

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -98,13 +99,14 @@ class Supervisor:
         """Returns once it has been told to stop and all have drained. Raises if the workers cannot start."""
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                signal.signal(number, lambda *_: self._signals.append(time.monotonic()))
+                signal.signal(number, self._note_signal)
         while self.children or not self.stopping:
             self._obey_signals()
             self._replenish()
             for key, _ in self._selector.select(0.01 if self.stopping else _TICK):
                 self._read_news(key.data)
-            for child in [child for child in self.children if child.process.poll() is not None]:
+            self._wait_for_the_ended()
+            for child in [child for child in self.children if child.process.returncode is not None]:
                 self._reap(child)
             if time.monotonic() - self.ticked >= _TICK:
                 self.ticked = time.monotonic()
@@ -113,22 +115,35 @@ class Supervisor:
             raise self._error
         log.info("Worker stopped.")
 
+    def _note_signal(self, number: int, frame: object) -> None:
+        """Heroku may send SIGTERM more than once, and means the same by each."""
+        if not (self.stopping and number == signal.SIGTERM and "DYNO" in os.environ):
+            self._signals.append(time.monotonic())
+
+    def _wait_for_the_ended(self) -> None:
+        """For any child: as PID 1 we inherit the orphans of jobs, which would stay zombies."""
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                for child in self.children:
+                    if child.pid == ended[0]:
+                        child.process.returncode = os.waitstatus_to_exitcode(ended[1])
+
     def _obey_signals(self) -> None:
         if self._signals and not self.stopping:
             grace = format_duration(self.options.grace)
             log.info("Draining for up to %s. A second signal ends that at once.", grace)
-            self._stop(signal.SIGTERM, self.options.grace)
+            self._stop(self.options.grace)
         elif self._signals and self._signals[-1] - self._signals[0] > 1:  # Some tools send one signal twice.
             self._signals.clear()
-            self._stop(signal.SIGUSR2, 0)
+            self._stop(0)
         if time.monotonic() > self._deadline:
             for child in self.children:
                 child.kill()
 
-    def _stop(self, number: int, grace: float) -> None:
+    def _stop(self, grace: float) -> None:
         self.stopping, self._deadline = True, min(self._deadline, time.monotonic() + grace + _AFTER_GRACE)
         for child in self.children:
-            child.process.send_signal(number)
+            child.process.send_signal(signal.SIGUSR2 if child.ready or not grace else signal.SIGTERM)
 
     def _spawn(self, **details: Any) -> Child:
         child = Child(self.options, **details)
@@ -207,7 +222,7 @@ class Supervisor:
         )
         if never_ran and (not self.ready or hopeless):
             self._error = ConfigError(child.failure or f"A worker process {how} before it was ready.")
-            self._stop(signal.SIGTERM, self.options.grace)
+            self._stop(self.options.grace)
             return
         self._quick_deaths = self._quick_deaths + 1 if time.monotonic() - child.born < _HEALTHY_AFTER else 0
         pause = restart_pause(self._quick_deaths, self._failed_starts)
