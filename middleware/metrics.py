@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import os
 from collections import Counter
 from contextlib import suppress
 from typing import TYPE_CHECKING
+
+from redis import RedisError
 
 from jobs.client.hooks import Middleware
 from jobs.core.background import Periodic
@@ -96,10 +99,13 @@ class _Reporter:
         if not self.is_current():
             self.stop()
             return
-        self._store_batch()  # One may be left from an outage.
-        totals = self._totals()
-        self._batch, self._batched, self._number = totals - self._batched, totals, self._number + 1
-        self._store_batch()
+        try:
+            self._store_batch()  # One may be left from an outage.
+            totals = self._totals()
+            self._batch, self._batched, self._number = totals - self._batched, totals, self._number + 1
+            self._store_batch()
+        except RedisError as error:  # A process that only sends may have no rights there.
+            logging.getLogger("jobs").debug("The count of sends was not stored: %s", error)
 
     def _store_batch(self) -> None:
         if self._batch:

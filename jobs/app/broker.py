@@ -187,6 +187,7 @@ class Broker(dramatiq.Broker):
             if not known:
                 del self.queues[actor.queue_name]
             raise
+        self.queues[actor.queue_name].actors.append(actor)
         self._sender = None
 
     def declare_queue(self, queue_name: str, error: type[Error] = ConfigError) -> None:
@@ -205,7 +206,7 @@ class Broker(dramatiq.Broker):
 
     def served(self, names: Sequence[str] = ()) -> list[WorkQueue]:
         """The queues of these names, or all that have an actor. A group goes by its bare name too."""
-        served = {actor.queue_name for actor in self.actors.values()}
+        served = {name for name, queue in self.queues.items() if queue.actors}
         if not served:
             raise ConfigError("These modules declare no actor. Name the ones that use @jobs.actor.")
         names = [full_name(name, served) for name in names]

@@ -15,8 +15,9 @@ import msgspec
 from msgspec.structs import asdict
 
 from jobs.backends.outgoing import Outgoing, OutgoingEvent, OutgoingJob
-from jobs.core.errors import Error
+from jobs.core.errors import BrokerUnavailable, Error
 from jobs.core.queues import WorkQueue, queue_named
+from jobs.core.text import describe
 
 if TYPE_CHECKING:
     from jobs.core.events.interest import Interest
@@ -69,6 +70,7 @@ class Consumer(Protocol):
     """Takes deliveries from one source, through any outage. Use it on the backend's `loop` alone."""
 
     window: int
+    revoked: bool  # The broker wants an ordered source back. The worker lets started jobs end, and leaves.
 
     @property
     def consuming(self) -> bool:
@@ -114,7 +116,7 @@ class Depth(NamedTuple):
     """What a broker counts. Messages that a consumer or a reader holds are not ready."""
 
     ready: int
-    consumers: int
+    consumers: int  # Zero if the broker cannot tell.
     partitions: Sequence[int] = ()  # The ready jobs in each.
 
 
@@ -137,7 +139,7 @@ class Backend(ABC):
 
     @abstractmethod
     def declare(self, queues: Sequence[WorkQueue]) -> None:
-        """Make queues and their subscriptions. Raises ConfigError for what this broker cannot honour."""
+        """Make queues and their subscriptions. Raises ConfigError for any option that it cannot honour."""
 
     def provision(self, queues: Sequence[WorkQueue], *, repartition: bool = False) -> None:
         """Declare ahead of time, together with all that would be made at first use."""
@@ -145,7 +147,10 @@ class Backend(ABC):
 
     @abstractmethod
     def send(self, message: Outgoing, confirmed: Confirmed, timeout: float | None) -> None:
-        """Store a message, and return at once. `confirmed` is called once, from any thread, and must not block."""
+        """Store a message, and return at once. `confirmed` is called once, from any thread, and must not block.
+
+        Messages of one queue and key are stored in the order of these calls.
+        """
 
     def send_all(
         self, messages: Sequence[Outgoing], timeout: float | None, then: Callable[[Errors], object]
@@ -160,7 +165,12 @@ class Backend(ABC):
                 last.pop()([answers[index] for index in range(len(messages))])
 
         for index, message in enumerate(messages):
-            self.send(message, partial(confirmed, index), timeout and timeout - (time.monotonic() - began))
+            try:
+                self.send(
+                    message, partial(confirmed, index), timeout and timeout - (time.monotonic() - began)
+                )
+            except Exception as error:  # Whoever waits must get an answer, and keeps its job meanwhile.
+                confirmed(index, error if isinstance(error, Error) else BrokerUnavailable(describe(error)))
         if not messages:
             then([])
 
@@ -171,7 +181,7 @@ class Backend(ABC):
         return answers.get()
 
     def dump(self, message: Outgoing) -> tuple[dict[str, Any], Mapping[str, Any] | None]:
-        """A message's address and headers as JSON values, for the outbox."""
+        """A message's address and headers as JSON values, for the outbox. Raises InvalidJob if it could never go."""
         address = {name: value for name, value in asdict(message).items() if not hasattr(Outgoing, name)}
         if isinstance(message, OutgoingJob):
             address |= {"queue": message.queue.name, "partitions": message.queue.partitions}

@@ -69,7 +69,7 @@ class _Consumer:
     receive: Receive
     window: int = 0
     holding: list[MemoryDelivery] = field(default_factory=list)
-    settled = True
+    settled, revoked = True, False
 
     @property
     def consuming(self) -> bool:

@@ -32,8 +32,12 @@ class Bulk:
         self._failures: list[tuple[Send, Error]] = []
 
     def add(self, sender: Sender, send: Send) -> None:
-        sender.publish(send, lambda error: self._answers.put((send, error)))
-        self._in_flight[send] = sender
+        try:
+            self._in_flight[send] = sender
+            sender.publish(send, lambda error: self._answers.put((send, error)))
+        except BaseException:
+            self._in_flight.pop(send, sender).finish(send, None, "failed")
+            raise
         self._bytes += len(send.outgoing.body)
         if len(self._in_flight) >= _MOST_IN_FLIGHT or self._bytes >= _MOST_BYTES_IN_FLIGHT:
             while len(self._in_flight) > _MOST_IN_FLIGHT // 2 or self._bytes > _MOST_BYTES_IN_FLIGHT // 2:
@@ -59,6 +63,8 @@ class Bulk:
 
     def _take_answer(self) -> None:
         send, error = self._answers.get()
+        if send not in self._in_flight:  # Its `add` was interrupted.
+            return
         self._bytes -= len(send.outgoing.body)
         self._in_flight.pop(send).finish(send, error)
         if error is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import logging
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -161,23 +162,26 @@ class Sender:
             self._broker.emit_after("enqueue", send.message, _millis(send.delay))
 
     async def _adispatch(self, send: Send) -> None:
-        """Once it has begun, the send runs to its end without the caller, who may be cancelled."""
-        ended, context = Future[None](), copy_context()
+        """Once it is published, the send runs to its end without the caller, who may be cancelled."""
+        ended, context, cancelled = Future[None](), copy_context(), threading.Event()
         ended.set_running_or_notify_cancel()
 
         def end(error: Error | None) -> None:
             background.fill(ended, lambda: self._raise(send, error))
 
         def begin() -> None:
-            if self._admit(send):
-                self.publish(send, lambda error: background.later(0, lambda: context.run(end, error)))
-            else:
+            if not self._admit(send):
                 ended.set_result(None)
+            elif cancelled.is_set():  # While it waited for room.
+                self.finish(send, None, "failed")
+            else:
+                self.publish(send, lambda error: background.later(0, lambda: context.run(end, error)))
 
-        if send.guards or self._after_enqueue:
-            await asyncio.to_thread(begin)
-        else:
-            self.publish(send, end)
+        try:
+            await asyncio.to_thread(begin) if send.guards or self._after_enqueue else self.publish(send, end)
+        except asyncio.CancelledError:
+            cancelled.set()
+            raise
         await asyncio.wrap_future(ended)
 
     def _prepare(self, send: Send) -> bool:

@@ -25,7 +25,7 @@ Action = Callable[[], object]
 Later = Callable[[float, Action], object]
 
 _PATIENCE = 0.1
-_MOST_THREADS = 256
+_MOST_THREADS = 64
 _IDLE_SECONDS = 10.0
 
 
@@ -120,7 +120,7 @@ class _Scheduler:
             now = time.monotonic()
             while timers and timers[0][0] <= now:
                 self.later(0, heapq.heappop(timers)[2])
-            with suppress(IndexError):  # Nothing waits.
+            with suppress(IndexError, RuntimeError):  # Nothing waits, or no more threads can be had.
                 if now - max(self._due_since[0], grown) > _PATIENCE:
                     self._threads, grown = [each for each in self._threads if each.is_alive()], now
                     count = len(self._threads)
@@ -130,8 +130,8 @@ class _Scheduler:
         for _ in range(count):
             idle = _IDLE_SECONDS if self._threads else None
             thread = threading.Thread(target=self._work, args=[idle], name="jobs-background", daemon=True)
-            self._threads.append(thread)
             thread.start()
+            self._threads.append(thread)
 
     def _work(self, idle: float | None) -> None:
         with suppress(queue.Empty):

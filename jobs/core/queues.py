@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from dramatiq import Message
+from dramatiq import Actor, Message
 
 from jobs.core import envelope
 from jobs.core.errors import ConfigError, Error
@@ -26,10 +26,9 @@ _NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9._-]{0,119}")
 class WorkQueue:
     def __init__(self, name: str, partitions: int = 0) -> None:
         self.name = name
-        self.options: dict[str, Any] = (
-            {"partitions": partitions} if partitions else {}
-        )  # From `jobs.queue()`.
+        self.options: dict[str, Any] = {"partitions": partitions} if partitions else {}
         self.ordered = False  # An actor here needs partitions.
+        self.actors: list[Actor[Any, Any]] = []
         self.interests: list[Interest] = []  # Those of its subscribers.
 
     @property

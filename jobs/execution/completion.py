@@ -175,13 +175,12 @@ class Completion:
         before, after = {"dead": plan.nack, "deferred": ((), ())}.get(outcome.kind, plan.ack)
         self._watch(job, [partial(hook, self._broker, job) for hook in before])
         if job.ordering is None or isinstance(outcome, Done | Dead):
-            (
-                delivery.release
-                if _is_handed_back(outcome)
-                else delivery.complete
-                if stored
-                else delivery.dead_letter
-            )()
+            if _is_handed_back(outcome):
+                delivery.release()
+            elif stored:
+                delivery.complete()
+            else:
+                delivery.dead_letter()
         self._watch(job, [partial(self._count, job, outcome), partial(_log, job, outcome)])
         self._watch(job, [partial(hook, self._broker, job) for hook in after])
         self._watch(job, [partial(guard.observe, job, outcome) for guard in reversed(job.guards)])
@@ -235,9 +234,11 @@ class Completion:
     def _drive(self, job: Job, steps: Steps[None], answer: Any) -> None:
         try:
             wanted = steps.send(answer)
-        except StopIteration:
+        except BaseException as ended:
             self.pending.discard(job)
-            return
+            if isinstance(ended, StopIteration):
+                return
+            raise
         resume = partial(self._drive, job, steps)
         if isinstance(wanted, int | float):
             self._later(wanted, partial(resume, None))

@@ -81,25 +81,30 @@ class Executor:
         return Job(message, delivery, queue, self._plan(self.broker.actors.get(message.actor_name)))
 
     async def execute(self, job: Job, slot: Slot) -> None:
+        """Begin, call the function, and end. A slot may run each of the three on another thread."""
         try:
             find_guards(job)
-            if await slot.step(job, self._begin):
-                await slot.call(job)
         except self._failures as error:
-            job.error, job.started = error, job.started or time.monotonic()
+            _charge(job, error)
+        if job.error is None and await slot.step(job, self._begin):
+            await slot.call(job)
         if not job.abandoned:
             await slot.step(job, self._end)
 
     def _begin(self, job: Job) -> bool:
-        """True if the function is to be called."""
-        _current.before_process_message(self.broker, job)
-        job.outcome = self._admit(job)
-        if job.outcome is not None:
-            return False
-        self._start_clock(job)
-        return job.plain or self._enter(job)
+        """Admit the job, start its clock, and enter its hooks. True if the function is to be called."""
+        try:
+            _current.before_process_message(self.broker, job)
+            job.outcome = self._admit(job)
+            if job.outcome is None:
+                self._start_clock(job)
+                return job.plain or self._enter(job)
+        except self._failures as error:
+            _charge(job, error)
+        return False
 
     def _end(self, job: Job) -> None:
+        """Judge the attempt, leave its hooks, and complete the delivery."""
         try:
             succeeded = job.plain and job.started and job.error is None
             outcome = job.outcome = DONE if succeeded else judging.judge(job)
@@ -208,6 +213,11 @@ def start_event_loop() -> EventLoopThread:
     thread.start(timeout=60)
     set_event_loop_thread(thread)
     return thread
+
+
+def _charge(job: Job, error: BaseException) -> None:
+    """An error on the way to the function counts as the attempt's own."""
+    job.error, job.started = error, job.started or time.monotonic()
 
 
 def _ask_guards(job: Job) -> Outcome | None:

@@ -86,9 +86,7 @@ class OrderedJobs:
 
     def _advance(self, key: object) -> None:
         line = self._lines[key]
-        while (
-            line and not line[0].delivery.live
-        ):  # The broker took these back, and sends them again in order.
+        while line and not line[0].delivery.live:  # The broker sends these again, in order.
             line.popleft()
         if not line:
             del self._lines[key]

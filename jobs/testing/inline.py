@@ -36,6 +36,7 @@ class InlineWorker:
         self._executor = Executor(broker, clock.later, _FAILURES)
         self._orderings: dict[str, OrderedJobs] = {}
         self._startable: deque[Job] = deque()
+        self._repeats: deque[Job] = deque()
         self._executions: dict[Job, Coroutine[Any, Any, None]] = {}
         self._batches: dict[Aggregator[Any], list[Job]] = {}
         self._loop: EventLoopThread | None = None
@@ -46,8 +47,8 @@ class InlineWorker:
         self._clock.run_due()
         if full := next((actor for actor, jobs in self._batches.items() if len(jobs) == actor.size), None):
             self._run_batch(full, self._batches.pop(full))
-        elif self._startable:
-            job = self._startable.popleft()
+        elif ready := self._repeats or self._startable:
+            job = ready.popleft()
             self._executions[job] = self._execute(job)
             advance(self._executions[job])
         elif delivery := self._backend.next_delivery(queues):
@@ -65,7 +66,7 @@ class InlineWorker:
         waiting = len(self._startable)
         # A held job's attempts are in no header, and the repeat is of the attempt that succeeded.
         self._receive(job.delivery.again(), {}, retry_state.pack(job.message, {}) if job.ordering else None)
-        self._startable.rotate(len(self._startable) - waiting)
+        self._repeats += [self._startable.pop() for _ in range(len(self._startable) - waiting)]
 
     def close(self) -> None:
         if self._loop is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import ctypes
+import logging
 import threading
 import time
 from collections import deque
@@ -193,10 +194,19 @@ class ThreadPool(Pool):
         while (woken := self._wakes.get()) is not False:
             if (job := woken if isinstance(woken, Job) else self._next()) is not None:
                 began = time.monotonic()
-                advance(self._executor.execute(job, slot))
+                try:
+                    advance(self._executor.execute(job, slot))
+                except BaseException as error:
+                    _hand_back(job, error)
                 self._vacate(job, began)
             job = woken = None
         broker.emit_before("worker_thread_shutdown", slot.thread)
+
+
+def _hand_back(job: Job, error: BaseException) -> None:
+    """The last resort, as not even the broker could be told to make a dead letter of it."""
+    logging.getLogger("jobs.worker").error("Unexpected error after a job, which goes back.", exc_info=error)
+    job.ordering.hold(job, None) if job.ordering else job.delivery.release()
 
 
 def _raise_in(thread: threading.Thread, kind: object) -> None:
@@ -272,7 +282,10 @@ class TaskPool(Pool):
 
     async def _run(self, job: Job) -> None:
         began = time.monotonic()
-        await self._executor.execute(job, self)
+        try:
+            await self._executor.execute(job, self)
+        except Exception as error:
+            _hand_back(job, error)
         self._vacate(job, began)
         if not self.running:
             self._latest = 0.0

@@ -93,7 +93,9 @@ class FixedWindow(Window):
     def steer(self, wanted: bool, overdue: float, take_back: Callable[[OrderedJobs], None]) -> None:
         """Jobs that were received before `overdue` go back, before the broker's consumer timeout takes them."""
         consumer, ordering = self.consumer, self.ordering
-        if consumer.window and (not wanted or (consumer.held and (ordering.oldest() or math.inf) < overdue)):
+        if consumer.window and (
+            not wanted or consumer.revoked or (consumer.held and (ordering.oldest() or math.inf) < overdue)
+        ):
             ordering.closing = True
         if ordering.closing:
             take_back(ordering)

@@ -106,6 +106,7 @@ def test_an_error_that_cannot_be_handled_is_one_dead_letter_and_its_keys_move_on
     assert len(app.records("tried")) == 2 * len(cases)
 
 
+@pytest.mark.slow
 def test_a_job_whose_letter_cannot_be_made_is_moved_by_the_broker(app):
     app.write(TASKS + "\n    from jobs.backends.outgoing import OutgoingLetter\n    OutgoingLetter.of = None")
     worker = app.worker()
@@ -160,3 +161,37 @@ def test_cancelled_sends_do_not_shrink_max_length(app):
             return None
 
     wait_until(fills_up, 10)
+
+
+def test_a_send_that_is_cancelled_while_it_waits_for_room_is_not_sent(app):
+    app.write("""
+        import jobs
+        jobs.queue("default", max_length=1, when_full="block", block_timeout="60s")
+        note = jobs.actor(lambda: 0, actor_name="note")
+    """)
+    note = app.load().note
+    note.send()
+
+    async def give_up_and_make_room():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(note.asend(), 0.2)
+        note.broker.flush_all()
+
+    asyncio.run(give_up_and_make_room())  # It ends once the sender's thread has.
+    note.send()
+    assert app.depth() == 1
+
+
+@pytest.mark.slow
+def test_a_hook_that_raises_stop_iteration_fails_an_async_job(app):
+    hook = """
+    class Careless(dramatiq.Middleware):
+        def before_process_message(self, broker, message):
+            next(iter(()))
+
+    jobs.configure(middleware=[Careless()])
+    """
+    app.write(TASKS + hook)
+    app.worker()
+    app.load().awaited.send("key", None)
+    assert [letter.error for letter in wait_until(jobs.dead.search)] == ["StopIteration"]

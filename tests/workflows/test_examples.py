@@ -12,7 +12,7 @@ import pytest
 import jobs
 from support import wait_until
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "coordination"
+EXAMPLES = Path(__file__).parents[2] / "examples" / "workflows"
 pytestmark = pytest.mark.slow
 
 

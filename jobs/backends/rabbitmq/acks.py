@@ -1,4 +1,4 @@
-"""Settling deliveries. Any thread may settle one, and the I/O thread tells the broker in batches."""
+"""Acking deliveries. Any thread may end one, and the I/O thread tells the broker in batches."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ class Consumer:
     """Keeps consuming with the window last asked for, through lost channels, connections and queues."""
 
     def __init__(self, link: Link, queue: str, needs: Topology, receive: Receive) -> None:
-        self.window = 0
+        self.window, self.revoked = 0, False
         self._link = link
         self._queue = queue
         self._needs = needs

@@ -83,9 +83,7 @@ class QueueTopology:
         return Exchange(f"{prefix}:partitions", "fanout", count, conflict), bound
 
     def _route(self, suffix: str) -> Route:
-        if isinstance(
-            self._queue, Broadcast
-        ):  # A replay, which reaches every process again, if there is any.
+        if isinstance(self._queue, Broadcast):  # A replay, for every process that there is.
             needs = Topology((Exchange(self._entrance, "fanout"),))
             return Route(self._entrance, self._name, needs, optional=True)
         ordered = self.whole if self._partitions else self._partitioned
