@@ -38,7 +38,7 @@ def configure(
     send_timeout: str | timedelta | None = None,
     middleware: Sequence[dramatiq.Middleware] | None = None,
     outbox: object = None,
-    **more: str | timedelta | None,
+    **more: str | timedelta | os.PathLike[str] | None,
 ) -> Broker:
     """Set what is named, leave the rest as it is, and install the broker as Dramatiq's global one."""
     urls = {"broker_url": broker_url, "redis_url": redis_url}

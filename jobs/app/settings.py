@@ -11,9 +11,13 @@ from jobs.core.durations import parse_duration
 from jobs.core.errors import ConfigError
 from jobs.core.settings import Settings, read_url
 from jobs.core.text import suggest
+from jobs.core.tls import read_tls_files
 
 DEFAULTS = {
     "broker_url": "amqp://guest:guest@127.0.0.1:5672/%2F",
+    "broker_ca_file": "",
+    "broker_cert_file": "",
+    "broker_key_file": "",
     "redis_url": "redis://127.0.0.1:6379/0",
     "namespace": "jobs",
     "send_timeout": "10s",
@@ -43,6 +47,7 @@ def read_settings(given: Mapping[str, object]) -> Settings:
 
     return Settings(
         broker_urls=backends.read_urls(get("broker_url")),
+        broker_tls=read_tls_files("broker", get),
         redis_url=read_url(get("redis_url"), "redis_url", ("redis", "rediss", "unix")),
         namespace=_namespace(get("namespace")),
         send_timeout=seconds("send_timeout"),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from jobs.core.errors import ConfigError
+from jobs.core.tls import TlsFiles
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Settings:
     """Times are in seconds. The URLs hold passwords, so they stay out of the repr."""
 
     broker_urls: tuple[str, ...] = field(repr=False)
+    broker_tls: TlsFiles | None = field(repr=False)
     redis_url: str = field(repr=False)
     namespace: str
     send_timeout: float

@@ -36,7 +36,8 @@ class _Connections:
     """Everything that a fork must leave behind."""
 
     def __init__(self, settings: Settings) -> None:
-        nodes = {role: [parameters(url, role) for url in settings.broker_urls] for role in _ROLES}
+        urls, tls = settings.broker_urls, settings.broker_tls
+        nodes = {role: [parameters(url, role, tls) for url in urls] for role in _ROLES}
         self.loop = Loop()
         # An alarm blocks any connection that publishes, so acks and questions travel on the other.
         self.outward, self.inward = (Link(self.loop, nodes[role], role) for role in _ROLES)

@@ -12,19 +12,25 @@ import pika.exceptions
 from jobs.backends.rabbitmq import frames
 from jobs.core.errors import ConfigError
 from jobs.core.settings import address
+from jobs.core.tls import TlsFiles
 
 _DEFAULTS = {"heartbeat": 30, "socket_timeout": 3, "stack_timeout": 6}
 PLAIN = pika.BasicProperties(content_type="application/json", delivery_mode=2)
 _PLAIN_ENCODED = b"".join(PLAIN.encode())
 
 
-def parameters(url: str, role: str) -> pika.URLParameters:
+def parameters(url: str, role: str, tls: TlsFiles | None) -> pika.URLParameters:
     try:
         node = pika.URLParameters(url)
     except (ValueError, TypeError, SyntaxError, OSError) as error:
         # pika quotes the values of options, and the TLS options may hold a key's password.
         detail = error.strerror if isinstance(error, OSError) else str(error).partition(":")[0]
         raise ConfigError(f"The options in the broker URL for {address(url)} are wrong: {detail}.") from None
+    if tls is not None:
+        tls.check_scheme(url, "amqps")
+        if "ssl_options=" in url.partition("?")[2]:
+            raise ConfigError("Use broker_ca_file and broker_cert_file, or the URL's ssl_options, not both.")
+        node.ssl_options = pika.SSLOptions(tls.context())
     for name, value in _DEFAULTS.items():
         if f"{name}=" not in url.partition("?")[2]:
             setattr(node, name, value)
