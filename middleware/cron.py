@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import json
 import logging
 import uuid
@@ -16,6 +15,7 @@ from jobs.client.hooks import Middleware
 from jobs.client.sender import capture
 from jobs.core.cron import Schedule
 from jobs.core.errors import ConfigError, Error
+from jobs.core.functions import accepts
 from jobs.core.logs import OutageLog
 from jobs.redis.store import OUTAGES
 
@@ -81,12 +81,8 @@ class Cron(Middleware):
             if zone is not None:
                 raise ConfigError(f"{name}: timezone= goes with cron=.")
             return
-        try:
-            inspect.signature(actor.fn).bind()
-        except TypeError:
-            raise ConfigError(
-                f"{name}: cron sends no arguments, so each parameter needs a default."
-            ) from None
+        if not accepts(actor.fn):
+            raise ConfigError(f"{name}: cron sends no arguments, so each parameter needs a default.")
         self._watches[name] = _Watch(actor, Schedule(cron, zone, name))
 
     def each_second(self, draining: bool) -> None:

@@ -16,7 +16,8 @@ import msgspec
 from jobs.client.hooks import Middleware
 from jobs.client.sender import Send, capture
 from jobs.core import envelope
-from jobs.core.arguments import encode_result, to_wire
+from jobs.core.arguments import encode_result
+from jobs.core.conversion import to_wire
 from jobs.core.errors import Error
 from jobs.core.job import Job
 from jobs.core.logs import about

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dramatiq.results import ResultBackend
 from dramatiq.results.backends.redis import RedisBackend
 
-from jobs.core.arguments import to_wire
+from jobs.core.conversion import to_wire
 
 if TYPE_CHECKING:
     from jobs.app.broker import Broker

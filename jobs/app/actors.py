@@ -99,7 +99,7 @@ def send(
     broker, kwargs, options = get_broker(), kwargs or {}, send_options(options)
     known = broker.actors.get(actor_name)
     if isinstance(known, Actor):
-        args, kwargs = known.signature.dump(args, kwargs)
+        args, kwargs = known.signature.dump(args, kwargs, options)
     else:
         args = [dump_value(actor_name, f"args[{index}]", value) for index, value in enumerate(args)]
         kwargs = dump_value(actor_name, "kwargs", dict(kwargs))

@@ -22,7 +22,16 @@ from jobs.core.counters import Counters
 from jobs.core.durations import check_delay, parse_millis
 from jobs.core.errors import ConfigError, Error, InvalidJob
 from jobs.core.job import message_of
-from jobs.core.queues import BROADCAST, GROUP, Broadcast, WorkQueue, check_queue_name, full_name, queue_named
+from jobs.core.queues import (
+    BROADCAST,
+    GROUP,
+    Broadcast,
+    EventQueue,
+    WorkQueue,
+    check_queue_name,
+    full_name,
+    queue_named,
+)
 from jobs.core.settings import Settings
 from jobs.core.text import suggest
 from jobs.middleware.defaults import defaults
@@ -249,7 +258,9 @@ class Broker(dramatiq.Broker):
         actor = self.actors.get(message.actor_name)
         if actor is not None and actor.priority < 0:
             message.options.setdefault("priority", actor.priority)
-        return Send(message, self.work_queue(message.queue_name), actor, delay)
+        if isinstance(queue := self.work_queue(message.queue_name), EventQueue):
+            raise InvalidJob(f"{queue.name} holds events. Reach it with jobs.publish(topic, body).")
+        return Send(message, queue, actor, delay)
 
     def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 30000) -> NoReturn:
         raise ConfigError("Dramatiq's worker cannot use this broker. Run `jobsctl worker` instead.")

@@ -96,7 +96,7 @@ class Actor(dramatiq.Actor[P, R]):
         partial: bool = False,
     ) -> Message[R]:
         if not capturing():  # A delivery step passes on whatever it is given.
-            args, kwargs = self.signature.dump(args, kwargs, partial=partial)
+            args, kwargs = self.signature.dump(args, kwargs, options, partial=partial)
         now = int(self.broker.clock() * 1000)
         return Message(self.queue_name, self.actor_name, tuple(args), dict(kwargs), options, new_id(), now)
 

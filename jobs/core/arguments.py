@@ -5,18 +5,20 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
-import typing
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from enum import Enum
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
+from jobs.core import conversion, hints
+from jobs.core.conversion import Unresolved, from_wire, spell, to_wire
 from jobs.core.envelope import too_deep
 from jobs.core.errors import InvalidJob
+from jobs.core.functions import is_decorated, signature_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _Parameter = tuple[str, Any]  # A name, and its annotation.
@@ -25,23 +27,20 @@ _SCALARS = (str, int, bool, type(None))
 _MAX_SHAPES = 256
 
 
-def to_wire(value: object) -> Any:
-    """Turn a value into what JSON can hold. Raises TypeError for one that it does not know."""
-    return msgspec.to_builtins(value, str_keys=True, enc_hook=_encode_other)
-
-
-def from_wire(value: object, annotation: Any) -> Any:
-    return msgspec.convert(value, annotation, str_keys=True, dec_hook=_decode_other)
-
-
 def dump_value(owner: str, name: str, value: Any, annotation: Any = Any) -> Any:
     """Encode one value, having proved that it comes back as it went."""
-    kind = type(value)
-    if kind in _SCALARS and (annotation is kind or annotation is Any):
-        return value
+    try:
+        return _dump(owner, name, value, annotation, by_alias=True)
+    except InvalidJob:
+        with suppress(InvalidJob):  # A model may write a field under an alias that it does not read.
+            return _dump(owner, name, value, annotation, by_alias=False)
+        raise
+
+
+def _dump(owner: str, name: str, value: Any, annotation: Any, *, by_alias: bool) -> Any:
     label = f"{owner}: argument {name!r}"
     try:
-        wire = msgspec.json.decode(msgspec.json.encode(to_wire(value)))
+        wire = msgspec.json.decode(msgspec.json.encode(to_wire(value, by_alias=by_alias)))
     except RecursionError:
         raise too_deep(owner) from None
     except Exception as error:
@@ -51,12 +50,20 @@ def dump_value(owner: str, name: str, value: Any, annotation: Any = Any) -> Any:
         same = _same(value, back) and not (annotation is Any and isinstance(value, Enum))
     except RecursionError:
         raise too_deep(owner) from None
-    except (msgspec.ValidationError, TypeError, NameError) as error:
-        raise InvalidJob(f"{label} does not fit its annotation {_spell(annotation)}: {error}.") from None
+    except NameError as error:
+        missing = conversion.explain_missing(error, inspect.getmodule(type(value)))
+        raise InvalidJob(f"{label} cannot be restored: {missing}.") from None
+    except TypeError as error:
+        fix = "In a dataclass, give the field one type, or make the class a pydantic model"
+        raise InvalidJob(f"{label} cannot be restored as {spell(annotation)}: {error}. {fix}.") from None
+    except msgspec.ValidationError as error:
+        raise InvalidJob(f"{label} does not fit its annotation {spell(annotation)}: {error}.") from None
     if not same:
-        fix = "Annotate the parameter with its type" if annotation is Any else f"Pass a {_spell(annotation)}"
+        fix = "Annotate the parameter with its type" if annotation is Any else "Pass it as it would arrive"
+        if annotation is not Any:
+            fix += ", or annotate it and all inside it with exact types that differ in JSON"
         raise InvalidJob(
-            f"{label} would not come back as it went: {value!r:.80} ({kind.__name__}) would arrive as "
+            f"{label} would not come back as it went: {value!r:.80} ({type(value).__name__}) would arrive as "
             f"{back!r:.80}. {fix}, or pass plain JSON values, which have no NaN or infinity."
         )
     return wire
@@ -74,7 +81,7 @@ def arguments_of(actor: object, message: Any, *, partial: bool = False) -> Argum
     """A message's arguments as its actor's function gets them. Those of Dramatiq's own actors stay JSON."""
     signature = getattr(actor, "signature", None)
     if isinstance(signature, Signature):
-        return signature.load(message.args, message.kwargs, partial=partial)
+        return signature.load(message.args, message.kwargs, message.options, partial=partial)
     return message.args, message.kwargs
 
 
@@ -84,46 +91,101 @@ class Signature:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._name = name
         self._function = function
-        self._signature = inspect.signature(function)
+        self._signature = _with_decorators_keywords(function)
         self._shapes: dict[tuple[Any, ...], list[_Parameter]] = {}
 
-    def dump(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, partial: bool = False) -> Arguments:
-        """Check and encode a call. A partial one may lack arguments, as a pipeline's step does."""
+    def dump(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        options: dict[str, Any],
+        *,
+        partial: bool = False,
+    ) -> Arguments:
+        """Check and encode a call, with its hints in `options`. A partial one may lack arguments."""
         parameters = self._match(len(args), kwargs, partial)
-        values = [
-            dump_value(self._name, name, value, annotation)
-            for (name, annotation), value in zip(parameters, (*args, *kwargs.values()), strict=True)
-        ]
+        values, plain = [*args, *kwargs.values()], True
+        for index, (name, annotation) in enumerate(parameters):
+            kind = type(values[index])
+            if kind not in _SCALARS or not (annotation is kind or annotation is Any):
+                values[index], chosen = self._dump_one(name, values[index], annotation)
+                plain = False
+                if chosen:
+                    place = hints.places(args, kwargs)[index]
+                    options[hints.OPTION] = options.get(hints.OPTION, {}) | {place: {"type": chosen}}
+        if not plain:
+            hints.note_unset(options, args, kwargs)
         return _split(values, len(args), kwargs)
 
-    def load(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, partial: bool = False) -> Arguments:
+    def load(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        options: Mapping[str, Any],
+        *,
+        partial: bool = False,
+    ) -> Arguments:
         """Restore a call that came as JSON, or raise InvalidJob."""
         parameters = self._match(len(args), kwargs, partial)
         values = [*args, *kwargs.values()]
+        hinted = (
+            [*map(options[hints.OPTION].get, hints.places(args, kwargs))] if hints.OPTION in options else ()
+        )
         for index, (name, annotation) in enumerate(parameters):
             if annotation is Any or type(values[index]) is annotation:
                 continue
             try:
-                values[index] = from_wire(values[index], annotation)
+                values[index] = _restore(values[index], annotation, hinted[index] if hinted else None)
             except Exception as error:  # A model's own validator may raise anything.
                 raise InvalidJob(
-                    f"{self._name}: argument {name!r} does not fit {_spell(annotation)}: {error!s:.500}."
+                    f"{self._name}: argument {name!r} does not fit {spell(annotation)}: {error!s:.500}."
                 ) from error
         return _split(values, len(args), kwargs)
 
     @cached_property
     def annotations(self) -> dict[str, Any]:
-        """Resolved at first use, when names defined further down the module exist."""
-        function = inspect.unwrap(self._function)
-        scope = getattr(function, "__globals__", {})
-        return {name: _resolve(each, scope) for name, each in self._signature.parameters.items()}
+        """A parameter whose type exists only for type checkers takes plain JSON values."""
+        return {name: Any if isinstance(each, Unresolved) else each for name, each in self.declared.items()}
+
+    @cached_property
+    def declared(self) -> dict[str, Any]:
+        """Read at first use, when names defined further down the module exist."""
+        found = {}
+        for name, parameter in _with_decorators_keywords(self._function).parameters.items():
+            kind = conversion.resolve(parameter.annotation, self._function)
+            optional = parameter.default is None and kind is not Any and not isinstance(kind, Unresolved)
+            found[name] = kind | None if optional else kind
+        return found
+
+    @property
+    def first(self) -> str:
+        """The parameter that gets a call's first argument."""
+        return next(iter(self._without_supplied().parameters))
+
+    def _dump_one(self, name: str, value: Any, annotation: Any) -> tuple[Any, str | None]:
+        """The value as JSON, and the name of its type if the worker could not tell."""
+        try:
+            return dump_value(self._name, name, value, annotation), None
+        except InvalidJob:
+            if isinstance(declared := self.declared[name], Unresolved):
+                raise InvalidJob(
+                    f"{self._name}: argument {name!r} takes only plain JSON: {declared}."
+                ) from None
+            open_types = conversion.exact_types(annotation)
+            for chosen, exact in open_types.items() if len(open_types) > 1 else ():
+                with suppress(InvalidJob):
+                    return dump_value(self._name, name, value, exact), chosen
+            raise
 
     def _match(self, count: int, kwargs: Mapping[str, Any], partial: bool) -> list[_Parameter]:
         """The parameter behind each value of a call. Binding is slow, so each shape is bound once."""
         shape = (count, partial, *kwargs)
         if (known := self._shapes.get(shape)) is not None:
             return known
-        bind = self._signature.bind_partial if partial else self._signature.bind
+        signature = self._signature
+        if is_decorated(self._function):
+            signature, partial = self._without_supplied(), True
+        bind = signature.bind_partial if partial else signature.bind
         try:
             bound = bind(*range(count), **{key: count + index for index, key in enumerate(kwargs)})
         except TypeError as error:
@@ -137,6 +199,45 @@ class Signature:
             self._shapes[shape] = parameters
         return parameters
 
+    def _without_supplied(self) -> inspect.Signature:
+        kept = [
+            each for name, each in self._signature.parameters.items() if name not in supplied(self._function)
+        ]
+        return self._signature.replace(parameters=kept)
+
+
+def supplied(function: Callable[..., Any]) -> set[str]:
+    """The parameters that only a decorator can fill, since no job can carry their type."""
+    parameters = signature_of(function).parameters.values() if is_decorated(function) else ()
+    return {
+        each.name
+        for each in parameters
+        if conversion.is_opaque(conversion.resolve(each.annotation, function))
+    }
+
+
+def _with_decorators_keywords(function: Callable[..., Any]) -> inspect.Signature:
+    """A decorator may take keywords of its own, which the function never sees."""
+    signature = signature_of(function)
+    parameters = dict(signature.parameters)
+    while hasattr(function, "__wrapped__"):
+        if code := getattr(function, "__code__", None):
+            for name in code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]:
+                parameters.setdefault(name, inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY))
+        function = function.__wrapped__
+    return signature.replace(parameters=sorted(parameters.values(), key=lambda each: each.kind))
+
+
+def _restore(wire: Any, annotation: Any, hint: hints.Hint | None) -> Any:
+    if not hint:
+        return from_wire(wire, annotation)
+    try:
+        value = from_wire(wire, conversion.exact_types(annotation).get(hint.get("type", ""), annotation))
+    except msgspec.ValidationError:  # The argument has changed since the hint was made, as in a replay.
+        return from_wire(wire, annotation)
+    hints.restore_unset(value, hint.get("unset", []))
+    return value
+
 
 def _split(values: list[Any], count: int, kwargs: Mapping[str, Any]) -> Arguments:
     if not kwargs:
@@ -144,40 +245,12 @@ def _split(values: list[Any], count: int, kwargs: Mapping[str, Any]) -> Argument
     return tuple(values[:count]), dict(zip(kwargs, values[count:], strict=True))
 
 
-def _resolve(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
-    if parameter.annotation in (parameter.empty, object):
-        return Any
-    holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
-    try:
-        annotation = typing.get_type_hints(holder, scope, include_extras=True)["value"]
-    except NameError:
-        return Any  # Imported only for type checkers. Such a parameter takes plain JSON values.
-    return annotation | None if parameter.default is None and annotation is not Any else annotation
-
-
-def _encode_other(value: Any) -> Any:
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json", by_alias=True, round_trip=True)
-    if isinstance(value, str):
-        return str.__str__(value)
-    for base in (int, float):
-        if isinstance(value, base):
-            return base(value)
-    raise TypeError(f"a value of type {type(value).__name__}")
-
-
-def _decode_other(kind: Any, value: Any) -> Any:
-    if hasattr(kind, "model_validate_json"):
-        return kind.model_validate_json(msgspec.json.encode(value))
-    return value  # msgspec goes on to refuse it, unless it is of that type already.
-
-
 def _same(sent: Any, back: Any) -> Any:
     """Equal in value and in type. A subclass of a JSON type may come back as that type."""
     if isinstance(back, float):
         return isinstance(sent, int | float) and math.isfinite(back) and sent == back
     if type(back) in (str, int):
-        return isinstance(sent, type(back)) and sent == back
+        return (conversion.is_text(sent) if type(back) is str else isinstance(sent, int)) and sent == back
     if type(back) is dict:
         return isinstance(sent, dict) and sent.keys() == back.keys() and _all_same(sent.values(), back, sent)
     if type(sent) is not type(back):
@@ -187,7 +260,7 @@ def _same(sent: Any, back: Any) -> Any:
     if isinstance(sent, datetime):
         # Two zones never compare equal in the hour that a clock change repeats.
         return sent.isoformat() == back.isoformat()
-    fields = _fields(sent)
+    fields = hints.fields_of(sent)
     if fields is not None:
         return all(_same(getattr(sent, name), getattr(back, name)) for name in fields)
     return bool(sent == back)
@@ -197,24 +270,12 @@ def _all_same(values: Any, back: dict[Any, Any], keys: Any) -> bool:
     return all(map(_same, values, map(back.__getitem__, keys)))
 
 
-def _fields(value: Any) -> Sequence[str] | None:
-    if dataclasses.is_dataclass(value):
-        return [field.name for field in dataclasses.fields(value)]
-    if hasattr(value, "model_dump"):
-        return list(type(value).model_fields)
-    return getattr(value, "__struct_fields__", None)
-
-
 def _unencodable(name: str, value: object, error: Exception) -> str:
     kind = type(value).__name__
     for key in ("pk", "id"):
         if hasattr(value, key) and not dataclasses.is_dataclass(value):
             return f"is an instance of {kind}, which JSON cannot encode. Pass its key, {name}.{key}, instead."
     return f"holds {error}, which JSON cannot encode. Pass a key that the job can look up, or plain values."
-
-
-def _spell(annotation: Any) -> str:
-    return annotation.__name__ if isinstance(annotation, type) else str(annotation).replace("typing.", "")
 
 
 def encode_result(result: object) -> bytes:

@@ -58,7 +58,8 @@ def parse_delay(value: object) -> float:
 
 def check_delay(seconds: float) -> float:
     if not seconds <= MAX_DELAY.total_seconds():
-        raise InvalidJob(f"A delay of {seconds / 86400:.1f} days is past the limit of {MAX_DELAY.days} days.")
+        excess = format_duration(max(seconds - MAX_DELAY.total_seconds(), 0.001))
+        raise InvalidJob(f"The delay is {excess} past the limit of {MAX_DELAY.days} days.")
     return seconds
 
 

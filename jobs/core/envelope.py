@@ -14,13 +14,15 @@ import msgspec
 from dramatiq import Message
 
 from jobs.core.errors import ConfigError, InvalidJob
+from jobs.core.hints import Hints
 
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 64
 MAX_KEY_BYTES = 1024
 IDEMPOTENCY_HEADER = "x-idempotency-key"
 _LIMIT = f"{MAX_BYTES:,} (8 MiB)"
-_MAX_OPTIONS_DEPTH = 400  # Each step of a pipeline nests two levels.
+MAX_STEPS = 200
+_MAX_OPTIONS_DEPTH = 2 * MAX_STEPS + MAX_DEPTH + 1  # Each step of a pipeline nests two levels.
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
@@ -34,7 +36,7 @@ class _Envelope(msgspec.Struct, gc=False):
     kwargs: dict[str, Any]
     options: dict[str, Any]
     message_id: _Name | None = None
-    message_timestamp: _Count | None = None
+    message_timestamp: _Count | Annotated[float, msgspec.Meta(ge=0, le=2**53)] | None = None
 
 
 class _Options(msgspec.Struct, gc=False):
@@ -56,6 +58,7 @@ class _Options(msgspec.Struct, gc=False):
     on_failure: str | None = None
     on_retry_exhausted: str | None = None
     pipe_target: dict[str, Any] | None = None
+    argument_hints: Hints = {}
 
 
 # Unlike msgspec's, the standard encoder refuses what it cannot bring back, such as NaN or a UUID.
@@ -89,6 +92,7 @@ def encode(message: Message[Any]) -> bytes:
         if message.options:
             msgspec.convert(message.options, _Options)
     except RecursionError:
+        _check_steps(message)
         raise too_deep(name) from None
     except (TypeError, ValueError, msgspec.ValidationError) as error:
         raise InvalidJob(f"{name}: the job cannot be encoded: {error}.") from error
@@ -109,7 +113,7 @@ def decode(body: bytes, headers: Mapping[str, Any] | None = None) -> Message[Any
             msgspec.convert(read.options, _Options)
     except Exception as error:  # An application's own encoder may raise anything.
         raise InvalidJob(f"The message is not a job: {error!s:.500}") from error
-    timestamp = int(time.time() * 1000) if read.message_timestamp is None else read.message_timestamp
+    timestamp = int(time.time() * 1000 if read.message_timestamp is None else read.message_timestamp)
     id = read.message_id or new_id()
     return Message(read.queue_name, read.actor_name, read.args, read.kwargs, read.options, id, timestamp)
 
@@ -155,14 +159,33 @@ def _check_limits(message: Message[Any], body: bytes) -> None:
         0 < len(name) < 256 and isinstance(message.message_id, str) and 0 < len(message.message_id) < 256
     ):
         raise InvalidJob("An actor's name and a job's id are text of 1 to 255 characters.")
+    made = message.message_timestamp
+    if not (
+        type(made) is int and 0 <= made <= 2**53 and type(message.kwargs) is type(message.options) is dict
+    ):
+        decode(body)  # What a worker would find malformed is refused here.
     key = message.options.get("idempotency_key")
     if key is not None and not 0 < len(key.encode()) <= MAX_KEY_BYTES:
         raise InvalidJob(f"{name}: an idempotency key has 1 to {MAX_KEY_BYTES:,} bytes.")
     if body.count(b"[") + body.count(b"{") > MAX_DEPTH:
         if deeper_than([*message.args, *message.kwargs.values()], MAX_DEPTH + 1):
             raise too_deep(name)
+        _check_steps(message)
         if deeper_than(message.options, _MAX_OPTIONS_DEPTH):
-            raise InvalidJob(f"{name}: the options nest too deeply. A pipeline has at most 190 steps.")
+            raise InvalidJob(
+                f"{name}: the options nest deeper than the limit of {_MAX_OPTIONS_DEPTH} levels."
+            )
+
+
+def _check_steps(message: Message[Any]) -> None:
+    options: Any = message.options
+    count = 1
+    while isinstance(options, dict) and isinstance(step := options.get("pipe_target"), dict):
+        count, options = count + 1, step.get("options")
+    if count > MAX_STEPS:
+        raise InvalidJob(
+            f"{message.actor_name}: the pipeline has {count:,} steps, and the limit is {MAX_STEPS}."
+        )
 
 
 def _custom_encoder() -> dramatiq.Encoder | None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 import string
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jobs.core.arguments import supplied
 from jobs.core.errors import ConfigError, InvalidJob
+from jobs.core.functions import signature_of
 from jobs.core.text import suggest
 
 KeySpec = str | Callable[..., object]
@@ -22,12 +23,13 @@ class Key:
 
     def __init__(self, spec: object, function: Callable[..., Any], label: str) -> None:
         self._label = label
-        self._signature = inspect.signature(function)
+        self._signature = signature_of(function)
         self._function = spec if callable(spec) else None
         self._pieces = [] if callable(spec) else self._parse(spec)
         parameters = self._signature.parameters.values()
         self._positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
         self._defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+        self._supplied = supplied(function)
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """The key of one call, given its arguments as the function sees them. Raises InvalidJob."""
@@ -40,10 +42,13 @@ class Key:
 
     def _make(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         if self._function is not None:
-            bound = self._signature.bind(*args, **kwargs)
+            bound = self._signature.bind_partial(*args, **kwargs)
             bound.apply_defaults()
             return str(self._function(*bound.args, **bound.kwargs))
-        values = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
+        positional = self._positional
+        if self._supplied and {*positional[len(args) :]} - kwargs.keys() - self._defaults.keys():
+            positional = [name for name in positional if name not in self._supplied]
+        values = {**self._defaults, **dict(zip(positional, args, strict=False)), **kwargs}
         return "".join(text + (str(_follow(values, path)) if path else "") for text, path in self._pieces)
 
     def _parse(self, template: object) -> list[tuple[str, list[str]]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +16,7 @@ from jobs.core.errors import ConfigError, InvalidJob
 from jobs.core.events import envelope
 from jobs.core.events.envelope import Event
 from jobs.core.events.interest import Interest
+from jobs.core.functions import afinish, finish, is_async
 
 log = logging.getLogger("jobs.events")
 Callback = Callable[[Event[Any]], object]
@@ -56,7 +56,7 @@ class Subscription:
                 continue
             try:
                 if self._interest.accepts(event):
-                    self._callback(event.event())
+                    finish(self._callback(event.event()))
             except Exception:
                 log.exception("A listener failed on the event %s.", event.id)
 
@@ -75,7 +75,7 @@ def listen(
     interest = Interest.of("listen()", pattern, where, where_body)
     if not callable(callback):
         raise ConfigError(f"listen() takes a function of one argument, the event, and got {callback!r:.80}.")
-    if inspect.iscoroutinefunction(callback):
+    if is_async(callback):
         callback = _on_this_loop(callback)
     return Subscription(get_broker(), interest, callback)
 
@@ -85,4 +85,8 @@ def _on_this_loop(callback: Callable[[Event[Any]], Any]) -> Callback:
         loop = asyncio.get_running_loop()
     except RuntimeError:
         raise ConfigError("listen() with an async callback must be called from async code.") from None
-    return lambda event: asyncio.run_coroutine_threadsafe(callback(event), loop).result()
+
+    async def call(event: Event[Any]) -> None:
+        await afinish(callback(event))
+
+    return lambda event: asyncio.run_coroutine_threadsafe(call(event), loop).result()

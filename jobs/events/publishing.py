@@ -12,7 +12,8 @@ from jobs.app.broker import Broker
 from jobs.app.runtime import get_broker
 from jobs.backends.outgoing import OutgoingEvent
 from jobs.client.sender import Send
-from jobs.core.arguments import to_wire
+from jobs.core import hints
+from jobs.core.conversion import to_wire
 from jobs.core.durations import parse_delay
 from jobs.core.errors import InvalidJob
 from jobs.core.events import decimals, envelope
@@ -67,6 +68,7 @@ class Publication(Send):
             raise InvalidJob(
                 f"{event.topic}: JSON cannot encode the body: {error!s:.200}. Publish a key or plain values."
             ) from None
+        hints.note_unset(options, [event.body], {})
         millis = round(event.timestamp.timestamp() * 1000)
         super().__init__(
             Message(":events", event.topic, (wire,), {}, options, event.id, millis), None, None, delay

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn, get_origin
@@ -13,14 +13,18 @@ from jobs.app.broker import Broker
 from jobs.app.runtime import get_broker
 from jobs.client.actor import Actor, P, R
 from jobs.core.arguments import Signature
+from jobs.core.conversion import Unresolved
 from jobs.core.errors import ConfigError, InvalidJob
 from jobs.core.events import topics
 from jobs.core.events.envelope import Event
 from jobs.core.events.interest import Interest
+from jobs.core.functions import accepts
 from jobs.core.keys import Key
 from jobs.core.queues import BROADCAST, GROUP, Broadcast, EventQueue, Group, check_partitions
 from jobs.events import trimming
 from jobs.events.unmatched import UnmatchedEvents
+
+log = logging.getLogger("jobs")
 
 # Options that act where a job is sent. A publisher knows nothing of its subscribers.
 _NOT_FOR_SUBSCRIBERS = {
@@ -45,8 +49,10 @@ class Subscriber(Actor[P, R]):
 class _EventSignature(Signature):
     @cached_property
     def annotations(self) -> dict[str, Any]:
-        first = next(iter(found := super().annotations))
-        return found | {first: Event} if found[first] is Any else found
+        found, declared = super().annotations, self.declared[self.first]
+        if isinstance(declared, Unresolved) and "[" in declared.text:
+            log.warning("%s gets its event's body as plain JSON: %s.", self._name, declared)
+        return found | {self.first: Event} if found[self.first] is Any else found
 
 
 def subscriber(
@@ -121,11 +127,10 @@ def _check_group(group: Group, interest: Interest, *, ordered: bool, partitions:
 
 
 def _check_function(name: str, fn: Callable[..., Any]) -> None:
-    try:
-        (parameter,) = inspect.signature(fn).bind(None).arguments
-    except (TypeError, ValueError):
-        raise ConfigError(f"{name}: a subscriber is a function of one argument, the event.") from None
-    annotation = Signature(name, fn).annotations[parameter]
+    if not accepts(fn, None):
+        raise ConfigError(f"{name}: a subscriber is a function of one argument, the event.")
+    signature = Signature(name, fn)
+    annotation = signature.annotations[parameter := signature.first]
     if annotation is not Any and (get_origin(annotation) or annotation) is not Event:
         body = getattr(annotation, "__name__", "Body")
         raise ConfigError(f"{name}: a subscriber gets an event. Write {parameter}: jobs.Event[{body}].")

@@ -11,7 +11,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from dramatiq import Message
-from dramatiq.asyncio import EventLoopThread, set_event_loop_thread
 from dramatiq.middleware import CurrentMessage, SkipMessage
 
 from jobs.backends.base import Delivery
@@ -20,6 +19,7 @@ from jobs.core import background, dead_letter, retry_state
 from jobs.core.arguments import arguments_of
 from jobs.core.durations import format_duration
 from jobs.core.errors import InvalidJob
+from jobs.core.functions import afinish, finish
 from jobs.core.job import Job
 from jobs.core.logs import about
 from jobs.core.outcomes import DONE, Dead, Defer, Done, Outcome
@@ -191,9 +191,9 @@ def find_guards(job: Job) -> None:
 def invoke(job: Job) -> Any:
     """The function's result, or for an async actor something to await."""
     if not job.guards:
-        return job.plan.function(*job.arguments[0], **job.arguments[1])
+        return _call(job)
     hook = "acall" if job.plan.is_async else "call"
-    proceed: Callable[[], Any] = lambda: job.plan.function(*job.arguments[0], **job.arguments[1])  # noqa: E731
+    proceed: Callable[[], Any] = partial(_call, job)
     for guard in reversed(job.guards):
         if overrides(guard, hook):
             proceed = partial(getattr(guard, hook), job, proceed)
@@ -205,14 +205,11 @@ def advance(execution: Coroutine[Any, Any, None]) -> None:
     next(execution.__await__(), None)
 
 
-def start_event_loop() -> EventLoopThread:
-    """For async jobs. It is Dramatiq's too, whose code may call an async actor from a thread."""
-    thread = EventLoopThread(logging.getLogger("jobs.worker.loop"))
-    thread.logger.setLevel(logging.WARNING)
-    thread.daemon = True
-    thread.start(timeout=60)
-    set_event_loop_thread(thread)
-    return thread
+def _call(job: Job) -> Any:
+    result = job.plan.function(*job.arguments[0], **job.arguments[1])
+    if job.plan.is_async:
+        return afinish(result)
+    return None if result is None else finish(result)
 
 
 def _charge(job: Job, error: BaseException) -> None:

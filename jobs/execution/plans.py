@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +19,7 @@ from dramatiq.results import Results
 
 from jobs.client.actor import Actor
 from jobs.client.hooks import Middleware, overrides
+from jobs.core.functions import as_declared, is_async
 from jobs.core.options import actor_options
 from jobs.core.retries import RetryPolicy
 
@@ -57,7 +57,7 @@ class Plan:
             and (each.applies_to(actor) if actor else each.without_actor)
         ]
         self.function = function_of(actor) if actor else print
-        self.is_async = inspect.iscoroutinefunction(self.function)
+        self.is_async = is_async(self.function)
         self.time_limit = self.options.get("time_limit", broker.find(TimeLimit).time_limit) or math.inf
         self.notify_shutdown = self.options.get(
             "notify_shutdown", broker.find(ShutdownNotifications).notify_shutdown
@@ -90,10 +90,10 @@ class Plan:
 
 
 def function_of(actor: dramatiq.Actor[Any, Any]) -> Callable[..., Any]:
-    """What to call. Dramatiq wraps an `async def` so that it blocks a thread, and we want the coroutine."""
-    if getattr(getattr(actor.fn, "__code__", None), "co_filename", "") == inspect.getfile(dramatiq.asyncio):
-        return actor.fn.__wrapped__  # type: ignore[attr-defined,no-any-return]
-    return actor.fn if type(actor).__call__ in (dramatiq.Actor.__call__, Actor.__call__) else actor
+    """What to call."""
+    declared = as_declared(actor.fn)
+    stock = type(actor).__call__ in (dramatiq.Actor.__call__, Actor.__call__)
+    return declared if stock or declared is not actor.fn else actor
 
 
 def _policy(broker: Broker, actor: object, options: dict[str, Any]) -> RetryPolicy:

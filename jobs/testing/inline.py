@@ -16,9 +16,10 @@ from dramatiq.middleware import Interrupt
 from jobs.app.broker import Broker
 from jobs.backends.memory import MemoryBackend, MemoryDelivery
 from jobs.core import retry_state
+from jobs.core.functions import start_event_loop
 from jobs.core.job import Job
 from jobs.core.queues import WorkQueue
-from jobs.execution.executor import Executor, advance, invoke, start_event_loop
+from jobs.execution.executor import Executor, advance, invoke
 from jobs.execution.ordering import OrderedJobs
 from jobs.testing.clock import Clock
 from jobs.workflows.aggregators import Aggregator, halves, own_error
@@ -111,7 +112,7 @@ class InlineWorker:
 
     def _run_batch(self, actor: Aggregator[Any], jobs: list[Job]) -> None:
         values = [[*each.arguments[0], *each.arguments[1].values()][0] for each in jobs]
-        _, error = self._call(jobs[0], partial(actor.handle, values), actor.is_async)
+        _, error = self._call(jobs[0], partial(actor.run, values), actor.is_async)
         parts = halves(jobs, error)
         for part in parts:
             self._run_batch(actor, part)

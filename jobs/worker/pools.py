@@ -15,8 +15,9 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from jobs.core.functions import start_event_loop
 from jobs.core.job import Job, running_job
-from jobs.execution.executor import Executor, advance, invoke, start_event_loop
+from jobs.execution.executor import Executor, advance, invoke
 from jobs.worker.deadlines import Deadlines
 
 T = TypeVar("T")

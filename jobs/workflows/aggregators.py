@@ -7,7 +7,6 @@ acked only after the batch has succeeded.
 from __future__ import annotations
 
 import asyncio
-import inspect
 import math
 import threading
 import typing
@@ -27,8 +26,10 @@ from dramatiq.threading import raise_thread_exception
 from jobs.app.actors import declare
 from jobs.client.actor import Actor
 from jobs.core.arguments import Signature
+from jobs.core.conversion import Unresolved
 from jobs.core.durations import format_duration, parse_duration
 from jobs.core.errors import ConfigError
+from jobs.core.functions import accepts, afinish, finish, is_async
 from jobs.core.job import running_job
 
 T = TypeVar("T")
@@ -51,8 +52,10 @@ class _ItemSignature(Signature):
         self._batch = Signature(name, handle)
 
     @cached_property
-    def annotations(self) -> dict[str, Any]:
-        batch = next(iter(self._batch.annotations.values()))
+    def declared(self) -> dict[str, Any]:
+        batch = self._batch.declared[self._batch.first]
+        if isinstance(batch, Unresolved):
+            return {"item": batch}
         inside = typing.get_args(batch) if typing.get_origin(batch) in _SEQUENCES else ()
         return {"item": inside[0] if inside else Any}
 
@@ -66,7 +69,7 @@ class Aggregator(Actor[[T], None]):
 
         join.__module__, join.__doc__ = fn.__module__, fn.__doc__
         self.handle, self.size, self.wait = fn, size, wait
-        self.is_async = inspect.iscoroutinefunction(fn)
+        self.is_async = is_async(fn)
         self.at_once = 2 * size  # The next batch fills while one runs.
         self._open: list[_Item] = []
         self._hurried = False
@@ -82,6 +85,10 @@ class Aggregator(Actor[[T], None]):
         super().__init__(join, **details)
         self.signature = _ItemSignature(self.actor_name, join, fn)
         self.function = fn
+
+    def run(self, values: list[T]) -> Any:
+        """Handle one batch. For an async function, the result is to be awaited."""
+        return (afinish if self.is_async else finish)(self.handle(values))
 
     def hurry(self) -> None:
         """The worker is stopping, and no more items will come."""
@@ -127,9 +134,9 @@ class Aggregator(Actor[[T], None]):
         try:
             async with limit:
                 if self.is_async:
-                    await self.handle(values)
+                    await self.run(values)
                     return None
-                return await run_in_thread(partial(self.handle, values))
+                return await run_in_thread(partial(self.run, values))
         except BaseException as error:
             if limit.expired():
                 return TimeLimitExceeded(f"The batch took more than {format_duration(self._time_limit)}.")
@@ -175,10 +182,8 @@ def aggregator(
     seconds = parse_duration(wait, f"{name}: wait").total_seconds()
     if seconds > _LONGEST_WAIT:
         raise ConfigError(f"{name}: wait={wait!r} is past the limit of 10 minutes, as items wait unacked.")
-    try:
-        inspect.signature(fn).bind([])
-    except TypeError:
-        raise ConfigError(f"{name}: an aggregator takes one argument, the list of its items.") from None
+    if not accepts(fn, []):
+        raise ConfigError(f"{name}: an aggregator takes one argument, the list of its items.")
     make: Any = partial(Aggregator, size=size, wait=seconds)
     return declare(fn, actor_class=make, **options)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from jobs.client.bulk import bulk
 from jobs.core import envelope
 from jobs.core.arguments import arguments_of
 from jobs.core.errors import Error, InvalidJob
+from jobs.core.functions import signature_of
 from jobs.middleware.fan_in import Callback, send_callback
 from jobs.redis.fan_in import DeadMember, FanInState, Place, Progress
 from jobs.workflows.members import Member, checked, enlist, total_delay
@@ -112,7 +112,7 @@ def _callback(broker: Broker, then: object, id: str) -> Callback:
 
 def _slot(actor: dramatiq.Actor[Any, Any], message: Message[Any]) -> str | None:
     """The first parameter that is still without a value, or that asks for a report."""
-    for place, each in enumerate(inspect.signature(actor.fn).parameters.values()):
+    for place, each in enumerate(signature_of(actor.fn).parameters.values()):
         if each.kind is each.VAR_POSITIONAL:
             return "*"
         given = each.name in message.kwargs or place < len(message.args)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
-import typing
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
@@ -15,10 +13,11 @@ from jobs.app.runtime import get_broker
 from jobs.client.bulk import bulk
 from jobs.client.sender import capture
 from jobs.core import background
-from jobs.core.arguments import from_wire
+from jobs.core.conversion import Unresolved, from_wire, resolve
 from jobs.core.durations import parse_duration
 from jobs.core.envelope import new_id
 from jobs.core.errors import InvalidJob
+from jobs.core.functions import signature_of
 from jobs.redis.fan_in import DeadMember, FanInState, Place
 from jobs.workflows.members import Member, checked, enlist, steps
 
@@ -81,6 +80,7 @@ def _restore(broker: Broker, member: Member, answer: Any) -> Any:
     """Give an answer the type that its actor is annotated to return, where it fits."""
     actor = broker.actors.get(steps(member)[-1].actor_name)
     if actor is not None and answer is not None:
-        with suppress(NameError, KeyError, TypeError, ValueError):
-            return from_wire(answer, typing.get_type_hints(inspect.unwrap(actor.fn))["return"])
+        with suppress(NameError, TypeError, ValueError):
+            kind = resolve(signature_of(actor.fn).return_annotation, actor.fn)
+            return answer if isinstance(kind, Unresolved) else from_wire(answer, kind)
     return answer

@@ -103,18 +103,22 @@ class _Parser:
 
     def plain(self, value: object, depth: int = 0) -> Any:
         """Copy a policy into JSON values, and stop as soon as it passes a limit."""
-        self._values += 1
+        self._values += not (isinstance(value, Mapping | list | tuple) and value)
         self._text += len(value) if isinstance(value, str) else 0
         if self._values > MAX_VALUES or self._text > MAX_TEXT:
-            raise self._error("", f"it is past the limit of {MAX_VALUES:,} items or {MAX_TEXT:,} characters")
+            raise self._error("", f"it is past the limit of {MAX_VALUES:,} values or {MAX_TEXT:,} characters")
         if depth > 2 * MAX_DEPTH + 3:
             raise self._too_deep()
         if isinstance(value, Mapping):
             if not all(isinstance(name, str) and name for name in value):
                 raise self._error("", "every key must be text that is not empty")
-            return {self.plain(name): self.plain(item, depth + 1) for name, item in value.items()}
+            self._text += sum(map(len, value))
+            return {self._scalar(name): self.plain(item, depth + 1) for name, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.plain(item, depth + 1) for item in value]
+        return self._scalar(value)
+
+    def _scalar(self, value: object) -> Any:
         try:
             return scalar(value)
         except ValueError as error:
