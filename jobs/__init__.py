@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from jobs.core.job import current
     from jobs.core.outcomes import Reject, Retry
     from jobs.events import Event, apublish, listen, publish, subscriber
+    from jobs.execution.on_dead import DeadJob
     from jobs.inspection.control import cancel, lag, lookup, pause, resume
     from jobs.middleware.breaker import Breaker
     from jobs.middleware.concurrency import Concurrency
@@ -33,11 +34,44 @@ if TYPE_CHECKING:
     from jobs.workflows.gather import agather, gather
 
 __all__ = [
-    "Actor", "Breaker", "BrokerUnavailable", "Concurrency", "ConfigError", "Error", "Event",
-    "FanOut", "FanOutReport", "InvalidJob",
-    "QueueFull", "Rate", "RedisUnavailable", "Reject", "Retry", "SendTimeout", "actor", "agather", "aggregator",
-    "apublish", "bulk", "cancel", "configure", "current", "dead", "fan_out", "gather", "lag", "listen",
-    "lookup", "pause", "publish", "queue", "resume", "send", "subscriber", "testing",
+    "Actor",
+    "Breaker",
+    "BrokerUnavailable",
+    "Concurrency",
+    "ConfigError",
+    "DeadJob",
+    "Error",
+    "Event",
+    "FanOut",
+    "FanOutReport",
+    "InvalidJob",
+    "QueueFull",
+    "Rate",
+    "RedisUnavailable",
+    "Reject",
+    "Retry",
+    "SendTimeout",
+    "actor",
+    "agather",
+    "aggregator",
+    "apublish",
+    "bulk",
+    "cancel",
+    "configure",
+    "current",
+    "dead",
+    "fan_out",
+    "gather",
+    "lag",
+    "listen",
+    "lookup",
+    "pause",
+    "publish",
+    "queue",
+    "resume",
+    "send",
+    "subscriber",
+    "testing",
 ]  # fmt: skip
 
 # Names load at first use, so that the command line and the workers' parent stay small and quick.
@@ -51,6 +85,7 @@ _HOMES = {
     "core.errors": "BrokerUnavailable ConfigError Error InvalidJob QueueFull RedisUnavailable SendTimeout",
     "events": "Event apublish listen publish subscriber",
     "core.job": "current",
+    "execution.on_dead": "DeadJob",
     "inspection.control": "cancel lag lookup pause resume",
     "middleware.breaker": "Breaker",
     "middleware.concurrency": "Concurrency",

@@ -17,6 +17,7 @@ from jobs.middleware.expiry import Expiry
 from jobs.middleware.fan_in import FanIn
 from jobs.middleware.idempotency import Idempotency
 from jobs.middleware.metrics import Metrics
+from jobs.middleware.on_dead import OnDead
 from jobs.middleware.ordering import Ordering
 from jobs.middleware.otel import OpenTelemetry
 from jobs.middleware.poison import PoisonFence
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 
 def defaults(broker: Broker) -> list[dramatiq.Middleware]:
-    observers = [Sentry(), OpenTelemetry(), Metrics(), Tracking(), FanIn(), Cron()]
+    observers = [Sentry(), OpenTelemetry(), Metrics(), Tracking(), FanIn(), Cron(), OnDead()]
     fences = [Ordering(), Control(), Expiry(), PoisonFence()]
     guards = [CircuitBreaker(), Idempotency(), ConcurrencyLimit(), RateLimit(), Unique(), Backpressure()]
     from_dramatiq = [AgeLimit(), TimeLimit(), ShutdownNotifications(), Callbacks(), Pipelines(), Retries()]

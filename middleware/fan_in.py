@@ -18,7 +18,7 @@ from jobs.client.sender import Send, capture
 from jobs.core import envelope
 from jobs.core.arguments import encode_result
 from jobs.core.conversion import to_wire
-from jobs.core.errors import Error
+from jobs.core.errors import OUTAGES, Error, InvalidJob
 from jobs.core.job import Job
 from jobs.core.logs import about
 from jobs.core.outcomes import Dead, Done, Outcome
@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("jobs.job")
 MOST_DEAD_LISTED = 1000
 _MAX_ERROR = 300
+# A worker of the first release sends the stored message whatever became of the members. So where that matters,
+# it is a job of this name. Such a worker leaves it to a newer one, which then chooses the callback.
+CHOOSER = "fan-out:choose"
 
 
 class Callback(msgspec.Struct):
@@ -47,15 +50,41 @@ class Callback(msgspec.Struct):
         return message.copy(kwargs={**message.kwargs, self.slot: report}) if self.slot else message
 
 
-def send_callback(broker: Broker, state: FanInState) -> None:
+class Callbacks(Callback, omit_defaults=True):
+    """`then`, or the chooser with the two that it stands for."""
+
+    on_success: Callback | None = None
+    on_failure: Callback | None = None
+
+    def choose(self, progress: Progress) -> Callback | None:
+        if self.on_success is None and self.on_failure is None:
+            return self
+        return self.on_failure if progress.failed else self.on_success
+
+
+def send_callback(broker: Broker, state: FanInState) -> bool:
+    """False if the fan-out is to stay open, since a replay of its dead members may yet earn the callback."""
     stored, progress = state.callback(), state.progress()
-    if stored and progress:
-        callback = msgspec.json.decode(stored, type=Callback)
-        message = callback.with_report(state.id, progress, state.dead(MOST_DEAD_LISTED))
-        now = int(broker.clock() * 1000)  # For max_age, it is as old as its sending.
-        broker.enqueue(
-            dataclasses.replace(message, message_timestamp=now), delay=message.options.get("delay")
-        )
+    if not stored or not progress:
+        return True
+    callback = msgspec.json.decode(stored, type=Callbacks).choose(progress)
+    if callback is None:
+        if progress.failed:
+            text = "The fan-out %r has %d failed members, so its on_success is not sent."
+            log.warning(text, state.id, progress.failed)
+        return not progress.failed
+    dead, now = state.dead(MOST_DEAD_LISTED), int(broker.clock() * 1000)
+    while True:
+        # For max_age, it is as old as its sending.
+        message = dataclasses.replace(callback.with_report(state.id, progress, dead), message_timestamp=now)
+        try:
+            broker.enqueue(message, delay=message.options.get("delay"))
+        except InvalidJob as error:
+            if dead:  # The report lists as many as fit.
+                dead = dead[: len(dead) // 2]
+                continue
+            broker.bury(envelope.decode(callback.message.encode()), error)
+        return True
 
 
 class FanIn(Middleware):
@@ -64,12 +93,15 @@ class FanIn(Middleware):
     def wants(self, job: Job) -> bool:
         return OPTION in job.options
 
+    def admit(self, job: Job) -> Outcome | None:
+        return Done("chosen") if job.actor_name == CHOOSER else None
+
     def conclude(self, job: Job, outcome: Outcome) -> Outcome:
         """A success is counted before its idempotency key is used up, or a crash would lose its result."""
-        if isinstance(outcome, Done) and (place := _place(job.options)):
+        if isinstance(outcome, Done) and not _is_sent_again(job) and (place := _place(job.options)):
             state = self._state(place)
-            if self._is_due(place, _count(job, outcome, place, state)):
-                send_callback(self.broker, state)
+            due = job.actor_name == CHOOSER or self._is_due(place, _count(job, outcome, place, state))
+            if due and send_callback(self.broker, state):
                 job.state[OPTION] = state
         return outcome
 
@@ -95,9 +127,15 @@ class FanIn(Middleware):
         broker, state = self.broker, self._state(place)
         if self._is_due(place, state.died(member)):
             with capture() as sends:
-                send_callback(broker, state)
-            broker.sender.store(sends)
-            state.close(broker.settings.dead_retention)
+                ended = send_callback(broker, state)
+            try:
+                broker.sender.store(sends)
+            except OUTAGES:
+                raise
+            except Error as error:
+                broker.bury(sends[0].message, error)
+            if ended:
+                state.close(broker.settings.dead_retention)
 
     @staticmethod
     def _is_due(place: Place, verdict: Verdict) -> bool:
@@ -112,6 +150,11 @@ def _place(options: dict[str, Any]) -> Place | None:
     except msgspec.ValidationError as error:
         log.warning("A job's option %r is not one of ours, and is ignored: %s", OPTION, error)
         return None
+
+
+def _is_sent_again(job: Job) -> bool:
+    """An application's own Retries ends a failed attempt as done, and sends the next itself."""
+    return any(send.message.message_id == job.id for send in job.follow_ups)
 
 
 def _count(job: Job, outcome: Done, place: Place, state: FanInState) -> Verdict:

@@ -34,6 +34,7 @@ from jobs.core.queues import (
 )
 from jobs.core.settings import Settings
 from jobs.core.text import suggest
+from jobs.execution import overflow
 from jobs.middleware.defaults import defaults
 from jobs.redis.store import Store
 
@@ -261,6 +262,10 @@ class Broker(dramatiq.Broker):
         if isinstance(queue := self.work_queue(message.queue_name), EventQueue):
             raise InvalidJob(f"{queue.name} holds events. Reach it with jobs.publish(topic, body).")
         return Send(message, queue, actor, delay)
+
+    def bury(self, callback: dramatiq.Message[Any], error: BaseException) -> None:
+        """Make a dead letter of a callback that cannot be sent, as nobody is there to catch the error."""
+        overflow.bury(self, callback, error)
 
     def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 30000) -> NoReturn:
         raise ConfigError("Dramatiq's worker cannot use this broker. Run `jobsctl worker` instead.")

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import dramatiq
 
@@ -38,11 +39,12 @@ def configure(
     send_timeout: str | timedelta | None = None,
     middleware: Sequence[dramatiq.Middleware] | None = None,
     outbox: object = None,
+    on_dead: dramatiq.Actor[Any, Any] | str | None = None,
     **more: str | timedelta | os.PathLike[str] | None,
 ) -> Broker:
     """Set what is named, leave the rest as it is, and install the broker as Dramatiq's global one."""
     urls = {"broker_url": broker_url, "redis_url": redis_url}
-    named = {**urls, "namespace": namespace, "send_timeout": send_timeout, **more}
+    named = {**urls, "namespace": namespace, "send_timeout": send_timeout, "on_dead": on_dead, **more}
     broker = get_broker()
     broker.configure({name: value for name, value in named.items() if value is not None}, middleware)
     if outbox is not None:

@@ -24,6 +24,7 @@ DEFAULTS = {
     "dead_retention": "14d",
     "unknown_actor_wait": "1h",
     "longest_hold": "15m",
+    "on_dead": "",
 }
 _LONGEST_RETENTION = 3650 * 86400  # RabbitMQ refuses an expiry of more than ten years.
 
@@ -54,7 +55,15 @@ def read_settings(given: Mapping[str, object]) -> Settings:
         dead_retention=seconds("dead_retention"),
         unknown_actor_wait=seconds("unknown_actor_wait"),
         longest_hold=seconds("longest_hold"),
+        on_dead=_actor_name(get("on_dead")),
     )
+
+
+def _actor_name(value: object) -> str:
+    name = getattr(value, "actor_name", value)
+    if not isinstance(name, str) or len(name) > 255:
+        raise ConfigError(f"on_dead takes an actor or its name, not {value!r:.80}.")
+    return name
 
 
 def _namespace(value: object) -> str:

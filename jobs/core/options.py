@@ -14,7 +14,7 @@ from jobs.core.errors import ConfigError, Error, InvalidJob
 from jobs.core.text import suggest
 
 _MILLIS = ("min_backoff", "max_backoff", "time_limit", "max_age", "result_ttl")
-_CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted")
+_CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted", "on_dead")
 _FOR_ONE_JOB = ("priority", "idempotency_key", "max_retries", "min_backoff", "max_backoff")
 
 

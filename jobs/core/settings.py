@@ -21,6 +21,7 @@ class Settings:
     dead_retention: float
     unknown_actor_wait: float
     longest_hold: float
+    on_dead: str = ""
 
 
 def address(url: str) -> str:

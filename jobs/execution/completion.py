@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import traceback
 from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +13,7 @@ from dramatiq import Retry
 
 from jobs.backends.outgoing import Outgoing, OutgoingJob, OutgoingLetter
 from jobs.client.hooks import overrides
+from jobs.client.sender import Send
 from jobs.core import dead_letter, retry_state
 from jobs.core.background import Later
 from jobs.core.counters import UNKNOWN_ACTOR
@@ -21,7 +23,7 @@ from jobs.core.job import Job
 from jobs.core.logs import about
 from jobs.core.outcomes import DONE, Again, Dead, Defer, Done, Outcome
 from jobs.core.text import describe, shorten
-from jobs.execution import judging
+from jobs.execution import judging, on_dead
 from jobs.execution.judging import Failures as Failures
 from jobs.redis import holds
 from jobs.redis.store import OUTAGES
@@ -80,6 +82,7 @@ class Completion:
             outcome = yield from self._conclude(job, outcome)
             outcome = yield from self._follow_up(job, outcome)
             stored = yield from self._replace(job, outcome)
+            yield from self._announce_death(job, outcome)
         except _Lost:
             outcome, stored = _LOST, True
         yield from self._commit(job, outcome)
@@ -106,9 +109,16 @@ class Completion:
             errors = yield [send.outgoing for send in sends]
             for send, error in zip(sends, errors, strict=True):
                 sender.finish(send, error)
+                if error and not isinstance(outcome, Done):  # No further attempt would send it.
+                    yield from self._bury(job, outcome, send, error)
             if error := next((error for error in errors if error), None):
                 outcome = self._step_failed(job, outcome, error)
         return outcome
+
+    def _bury(self, job: Job, outcome: Outcome, send: Send, error: Exception) -> Steps[None]:
+        if send.queue is not None:
+            with suppress(InvalidJob):  # The broker takes not even a letter, and `_step_failed` logs why.
+                yield from self._insist(job, outcome, partial(self._broker.bury, send.message, error))
 
     def _step_failed(self, job: Job, outcome: Outcome, error: Exception) -> Outcome:
         if isinstance(outcome, Done):
@@ -141,6 +151,13 @@ class Completion:
             if not job.delivery.live:
                 raise _Lost
         return True
+
+    def _announce_death(self, job: Job, outcome: Outcome) -> Steps[None]:
+        """After the letter, so that the hook finds it, and before the ack, so that no crash loses the call."""
+        if isinstance(outcome, Dead) and (hook := on_dead.hook_of(job)):
+            notify = partial(on_dead.notify, job, hook, self._story(job, outcome))
+            yield from self._insist(job, outcome, partial(judging.with_follow_ups, job, notify))
+            yield from self._follow_up(job, outcome)
 
     def _commit(self, job: Job, outcome: Outcome) -> Steps[None]:
         for guard in reversed(job.guards):
@@ -203,8 +220,12 @@ class Completion:
         return OutgoingJob.of(job.queue, job.delivery.body, options, due, self._retry_state(job, after))
 
     def _letter(self, job: Job, outcome: Dead) -> OutgoingLetter:
+        story, retention = self._story(job, outcome), self._broker.settings.dead_retention
+        return OutgoingLetter.of(job.queue, story, job.delivery.body, retention)
+
+    def _story(self, job: Job, outcome: Dead) -> dead_letter.Story:
         frames = "" if job.error is None else "".join(traceback.format_exception(job.error))
-        story = dead_letter.Story(
+        return dead_letter.Story(
             id=job.id,
             queue=job.queue.name,
             reason=outcome.reason,
@@ -215,7 +236,6 @@ class Completion:
             died_at=self._broker.clock(),
             idempotency_key=job.options.get("idempotency_key"),
         )
-        return OutgoingLetter.of(job.queue, story, job.delivery.body, self._broker.settings.dead_retention)
 
     def _count(self, job: Job, outcome: Outcome) -> None:
         actor = job.actor.actor_name if job.actor else UNKNOWN_ACTOR

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from dramatiq import RateLimitExceeded, Retry
+from dramatiq import Message, RateLimitExceeded, Retry
 from dramatiq.middleware import Retries, SkipMessage, TimeLimitExceeded
 
 from jobs.client.sender import capture
@@ -19,6 +19,7 @@ from jobs.core.logs import about
 from jobs.core.outcomes import DONE, Dead, Defer, Done, Outcome, Reject
 from jobs.core.text import describe, shorten
 from jobs.execution import signals
+from jobs.execution.on_dead import kept_mark
 from jobs.execution.plans import Hook
 from jobs.redis import throttled
 from jobs.redis.store import OUTAGES
@@ -66,7 +67,9 @@ def fail(job: Job, error: BaseException) -> Outcome:
         target = job.options.get("on_retry_exhausted") or job.plan.options.get("on_retry_exhausted")
         if target and outcome.reason != "rejected":
             details = {"retries": retries, "max_retries": job.plan.policy.limit(job.options)}
-            observe(job, lambda: job.plan.broker.get_actor(target).send(job.message.asdict(), details))
+            report = lambda: job.plan.broker.get_actor(target).send(job.message.asdict(), details)  # noqa: E731
+            if broken := _deliver(job, report):
+                _bury_callback(job, target, broken)
     return outcome
 
 
@@ -147,8 +150,21 @@ def _run_hooks(job: Job, hooks: list[Hook], **details: Any) -> None:
     if broken is not None and job.error is None:
         job.follow_ups = job.postponed = ()
         job.outcome = fail(job, broken)
+    elif broken is not None and (
+        target := job.options.get("on_failure") or job.plan.options.get("on_failure")
+    ):
+        _bury_callback(job, target, broken)
     elif broken is not None:
         log.warning("A callback of the failed job failed too.", exc_info=broken, extra=about(job))
+
+
+def _bury_callback(job: Job, target: str, error: Exception) -> None:
+    """The job has failed already, so its callback gets a dead letter of its own."""
+    broker = job.plan.broker
+    queue = broker.actors[target].queue_name if target in broker.actors else "default"
+    named = {**job.message.asdict(), "args": [], "kwargs": {}, "options": {}}
+    callback = Message[Any](queue, target, (named,), {}, kept_mark(job.options))
+    job.postponed = [*job.postponed, partial(broker.bury, callback, error)]
 
 
 def _deliver(job: Job, action: Callable[[], object]) -> Exception | None:

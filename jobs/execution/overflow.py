@@ -1,25 +1,33 @@
-"""Dead-lettering for a full queue. A sender completes each job as a worker would, so every hook is told."""
+"""Dead letters of jobs that no worker took. Each is completed as a worker would, so every hook is told."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
+from dramatiq import Message
+
 from jobs.backends.base import Delivery
 from jobs.backends.outgoing import Outgoing
-from jobs.core.errors import BrokerUnavailable
-from jobs.core.outcomes import Dead
+from jobs.core import envelope
+from jobs.core.errors import BrokerUnavailable, InvalidJob
+from jobs.core.outcomes import Dead, Reason
 from jobs.core.queues import WorkQueue
+from jobs.core.text import describe
 from jobs.execution.executor import Executor, find_guards
+from jobs.execution.on_dead import kept_mark
 
 if TYPE_CHECKING:
     from jobs.app.broker import Broker
 
 
-def evict(broker: Broker, queue: WorkQueue, deliveries: Iterable[Delivery], why: str) -> int:
+def evict(
+    broker: Broker, queue: WorkQueue, deliveries: Iterable[Delivery], why: str, reason: Reason = "overflow"
+) -> int:
     """Make each a dead letter, and return how many there were once all are confirmed."""
     steps: SimpleQueue[tuple[float, Callable[[], Any]]] = SimpleQueue()
     executor = Executor(
@@ -30,7 +38,7 @@ def evict(broker: Broker, queue: WorkQueue, deliveries: Iterable[Delivery], why:
         count += 1
         if (job := executor.receive(queue, delivery)) is not None:
             find_guards(job)
-            executor.completion.start(job, job.verdict or Dead("overflow", why))
+            executor.completion.start(job, job.verdict or Dead(reason, why))
     deadline = time.monotonic() + broker.settings.send_timeout
     while executor.completion.pending:
         try:
@@ -38,7 +46,7 @@ def evict(broker: Broker, queue: WorkQueue, deliveries: Iterable[Delivery], why:
         except Empty:
             due = deadline
         if due >= deadline:
-            raise BrokerUnavailable(f"{why} No room could be made in time, so the job was not stored.")
+            raise BrokerUnavailable(f"{why} No dead letter was confirmed in time, so the job was not stored.")
         time.sleep(max(due - time.monotonic(), 0))
         step()
     return count
@@ -49,6 +57,19 @@ def evict_unsent(broker: Broker, queue: WorkQueue, job: Outgoing, why: str) -> b
     unsent = _Unsent(job.body, job.headers or {})
     evict(broker, queue, [unsent], why)
     return unsent.stored
+
+
+def bury(broker: Broker, callback: Message[Any], error: BaseException) -> None:
+    """The letter keeps as much of the callback as the limits allow."""
+    why = f"The callback could not be sent. {describe(error)}"
+    queue, bare = broker.work_queue(callback.queue_name), replace(callback, args=(), kwargs={})
+    for message in (callback, bare, replace(bare, options=kept_mark(callback.options))):
+        with suppress(InvalidJob):
+            unsent = _Unsent(envelope.encode(message), {})
+            evict(broker, queue, [unsent], why, "error")
+            if unsent.stored:
+                return
+    raise InvalidJob(f"{why} Its dead letter was refused too.")
 
 
 @dataclass

@@ -17,11 +17,13 @@ from jobs.core import envelope
 from jobs.core.arguments import arguments_of
 from jobs.core.errors import Error, InvalidJob
 from jobs.core.functions import signature_of
-from jobs.middleware.fan_in import Callback, send_callback
-from jobs.redis.fan_in import DeadMember, FanInState, Place, Progress
+from jobs.execution.on_dead import pass_on_mark
+from jobs.middleware.fan_in import CHOOSER, Callback, Callbacks, send_callback
+from jobs.redis.fan_in import MAX_MEMBERS, OPTION, DeadMember, FanInState, Place, Progress
 from jobs.workflows.members import Member, checked, enlist, total_delay
 
 _LONGEST_SILENCE = 30 * 86400
+Target = dramatiq.Actor[Any, Any] | Message[Any]
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,14 @@ class FanOutReport(FanOut):
 def fan_out(
     members: Iterable[Member],
     *,
-    then: dramatiq.Actor[Any, Any] | Message[Any] | None = None,
+    then: Target | None = None,
+    on_success: Target | None = None,
+    on_failure: Target | None = None,
     key: object = None,
 ) -> FanOut:
     """Send the members, and have `then` run once each has succeeded or is dead.
 
+    In its place, `on_success` runs only if all have succeeded, and `on_failure` only if not.
     Calls with the same `key` are one fan-out, so a call that was cut short can be repeated.
     """
     broker = get_broker()
@@ -75,7 +80,7 @@ def fan_out(
     id = envelope.new_id() if key is None else str(key)
     if not 0 < len(id) <= 200:
         raise InvalidJob("fan_out: a key has 1 to 200 characters.")
-    callback = b"" if then is None else msgspec.json.encode(_callback(broker, then, id))
+    callback = _callbacks(broker, id, then, on_success, on_failure)
     state = FanInState(broker.store, id)
     total, closed = state.open(
         len(found), callback, _LONGEST_SILENCE + max(map(total_delay, found), default=0)
@@ -92,17 +97,33 @@ def fan_out(
     return FanOut(id)
 
 
-def _callback(broker: Broker, then: object, id: str) -> Callback:
+def _callbacks(broker: Broker, id: str, then: object, on_success: object, on_failure: object) -> bytes:
+    if on_success is None and on_failure is None:
+        return b"" if then is None else msgspec.json.encode(_callback(broker, id, "then", then))
+    if then is not None:
+        raise InvalidJob("fan_out: then= runs in either case. Give it, or on_success= and on_failure=.")
+    given = {"on_success": on_success, "on_failure": on_failure}
+    either = {name: _callback(broker, id, name, each) for name, each in given.items() if each is not None}
+    queue = envelope.decode(next(iter(either.values())).message.encode()).queue_name
+    chooser = Message[Any](queue, CHOOSER, (), {}, {OPTION: {"id": id, "index": 0}})
+    return msgspec.json.encode(Callbacks(envelope.encode(chooser).decode(), None, **either))
+
+
+def _callback(broker: Broker, id: str, name: str, then: object) -> Callback:
     message = then.message() if isinstance(then, dramatiq.Actor) else then
     if not isinstance(message, Message):
-        raise InvalidJob(f"fan_out: then= takes an actor or actor.message(...), not {then!r:.80}.")
+        raise InvalidJob(f"fan_out: {name}= takes an actor or actor.message(...), not {then!r:.80}.")
     actor = broker.actors.get(message.actor_name)
     if actor is None or actor.options.get("idempotency_key") is None:
         # A crash may send it twice.
         message = message.copy(options={"idempotency_key": f"fan-out:{id}", **message.options})
+    message = message.copy()
+    pass_on_mark(message.options)
     callback = Callback(envelope.encode(message).decode(), _slot(actor, message) if actor else "*")
+    reported = callback.with_report(id, Progress(MAX_MEMBERS, MAX_MEMBERS, MAX_MEMBERS), [])
+    envelope.encode(reported)  # The report must fit too.
     try:
-        arguments_of(actor, callback.with_report(id, Progress(0, 0, 0), []))
+        arguments_of(actor, reported)
     except InvalidJob as error:
         raise InvalidJob(
             f"fan_out: the callback may leave one parameter open, for a jobs.FanOutReport. {error}"
