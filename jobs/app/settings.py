@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from jobs import backends
 from jobs.core.durations import parse_duration
 from jobs.core.errors import ConfigError
-from jobs.core.settings import Settings, read_url
+from jobs.core.settings import Settings
 from jobs.core.text import suggest
 from jobs.core.tls import read_tls_files
+from jobs.redis import urls as redis_urls
 
 DEFAULTS = {
     "broker_url": "amqp://guest:guest@127.0.0.1:5672/%2F",
@@ -19,6 +20,7 @@ DEFAULTS = {
     "broker_cert_file": "",
     "broker_key_file": "",
     "redis_url": "redis://127.0.0.1:6379/0",
+    **dict.fromkeys(redis_urls.TLS_FILES, ""),
     "namespace": "jobs",
     "send_timeout": "10s",
     "dead_retention": "14d",
@@ -49,7 +51,7 @@ def read_settings(given: Mapping[str, object]) -> Settings:
     return Settings(
         broker_urls=backends.read_urls(get("broker_url")),
         broker_tls=read_tls_files("broker", get),
-        redis_url=read_url(get("redis_url"), "redis_url", ("redis", "rediss", "unix")),
+        redis_url=redis_urls.read(get("redis_url"), {name: get(name) for name in redis_urls.TLS_FILES}),
         namespace=_namespace(get("namespace")),
         send_timeout=seconds("send_timeout"),
         dead_retention=seconds("dead_retention"),

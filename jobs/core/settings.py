@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -26,7 +27,7 @@ class Settings:
 
 def address(url: str) -> str:
     """The host and port of a URL: the only part that may reach a log."""
-    return urlsplit(url).netloc.rpartition("@")[2]
+    return re.split(r"[/?#]", url.partition("://")[2])[0].rpartition("@")[2]
 
 
 def read_url(value: object, name: str, schemes: tuple[str, ...]) -> str:

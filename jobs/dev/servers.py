@@ -41,13 +41,19 @@ class Tls:
 
 
 class Redis(Server):
-    """Keeps its keys over a restart or a kill. `config` holds further lines of redis.conf."""
+    """Keeps its keys over a restart or a kill. `config` holds further lines of redis.conf.
 
-    def __init__(self, directory: str | Path, *, port: int | None = None, config: Sequence[str] = ()) -> None:
+    It is Valkey if the variable VALKEY_VERSION, or else `valkey`, names a version.
+    """
+
+    def __init__(
+        self, directory: str | Path, *, port: int | None = None, config: Sequence[str] = (), valkey: str = ""
+    ) -> None:
         super().__init__(directory, port)
         self.url = f"redis://{HOST}:{self.port}/0"
         self.config = list(config)
-        self.prefix = install(REDIS_PACKAGE)
+        valkey = os.environ.get("VALKEY_VERSION", "").strip() or valkey
+        self.prefix = install(f"valkey-server={valkey}" if valkey else REDIS_PACKAGE)
 
     def prepare(self) -> None:
         super().prepare()

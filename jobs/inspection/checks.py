@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import redis
 
 from jobs.core.errors import RedisUnavailable
 from jobs.core.status import Finding
 from jobs.inspection.diagnosis import redis_down
+from jobs.redis.lua import CLOCK
 from jobs.redis.store import Store
+
+_PROBE = f"{CLOCK} redis.call('SET', KEYS[1], '', 'PX', 1)"
 
 
 def redis_server(store: Store) -> Iterator[Finding]:
     """It reads INFO, because hosted servers often disable CONFIG."""
     try:
-        store.call(lambda client: client.set(store.key("probe"), "", px=1))
-        info = store.call(lambda client: client.info())
+        store.run(_PROBE, [store.key("probe")])
+        info = store.call(_info)
     except RedisUnavailable as error:
         yield redis_down(str(error))
         return
     except redis.ResponseError as error:
         yield Finding("problem", "redis", f"Redis could not be checked: {error}")
+        return
+    if info is None:
+        text = "Redis's eviction policy and persistence were not checked, as our user may not run INFO."
+        yield Finding("note", "redis_unchecked", text)
         return
     if info.get("maxmemory") != 0 and (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
         text = (
@@ -35,3 +43,10 @@ def redis_server(store: Store) -> Iterator[Finding]:
             "Set appendonly to yes."
         )
         yield Finding("note", "persistence", text)
+
+
+def _info(client: Any) -> Any:
+    try:
+        return client.info()
+    except redis.exceptions.NoPermissionError:
+        return None

@@ -13,7 +13,9 @@ from jobs.app.settings import read_settings
 from jobs.backends.rabbitmq.client import Client
 from jobs.core.errors import ConfigError
 from jobs.core.settings import Settings
-from jobs.redis.store import Store, connect
+from jobs.redis import urls as redis_urls
+from jobs.redis.connections import connect
+from jobs.redis.store import Store
 
 DELAYED, DEAD = ".DQ", ".XQ"
 _PAGE = 100
@@ -48,7 +50,7 @@ def open_source(url: str | None, settings: Settings, redis_namespace: str) -> So
         return RabbitSource(settings)
     try:
         if url.strip(" \"'").lower().startswith(("redis", "unix")):
-            return RedisSource(read_settings({"redis_url": url}).redis_url, redis_namespace)
+            return RedisSource(redis_urls.read(url), redis_namespace)
         return RabbitSource(replace(settings, broker_urls=read_settings({"broker_url": url}).broker_urls))
     except ConfigError as error:
         raise ConfigError(f"--from takes a RabbitMQ or a Redis URL, as our settings do: {error}") from None

@@ -15,9 +15,11 @@ KEPT_MINUTES = 62
 MONTH = 30 * 86400
 
 # The sequence number keeps a beat that is sent again, after a lost reply, from being counted twice.
+# HSET comes first, so that a full Redis refuses every beat: it refuses a script only at its first write.
 _BEAT = """
 local workers, seen, sequence, totals = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local id, time = ARGV[1], redis.call('TIME')
+redis.call('HSET', workers, id, ARGV[2])
 if tonumber(redis.call('GET', sequence) or 0) < tonumber(ARGV[3]) then
   local minute = KEYS[5] .. math.floor(time[1] / 60)
   for i = 8, #ARGV, 2 do
@@ -27,7 +29,6 @@ if tonumber(redis.call('GET', sequence) or 0) < tonumber(ARGV[3]) then
   redis.call('EXPIRE', totals, ARGV[6])
   redis.call('SET', sequence, ARGV[3], 'EX', ARGV[5])
 end
-redis.call('HSET', workers, id, ARGV[2])
 redis.call('ZADD', seen, ARGV[2] == '' and 0 or time[1] + time[2] / 1e6, id)
 for _, gone in ipairs(redis.call('ZRANGEBYSCORE', seen, '-inf', time[1] - ARGV[4] - 1)) do
   redis.call('HDEL', workers, gone)
@@ -70,9 +71,11 @@ def beat(
 
 
 def live_workers(store: Store) -> list[Worker]:
-    (now, micros), records, seen = store.call(
+    """It also writes, because a Redis that takes no heartbeats would pass for one with no workers."""
+    _, (now, micros), records, seen = store.call(
         lambda client: (
             client.pipeline(transaction=False)
+            .set(store.key("probe"), "", px=1)
             .time()
             .hgetall(store.key("workers"))
             .zrange(store.key("workers", "seen"), 0, -1, withscores=True)

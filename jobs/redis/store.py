@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from jobs.core import errors
-from jobs.core.errors import ConfigError, RedisUnavailable
+from jobs.core.errors import RedisUnavailable
 from jobs.core.settings import address
+from jobs.redis.connections import TIMEOUT, connect
 from jobs.redis.pipeline import Pipeline
+from jobs.redis.urls import key_prefix
 
 T = TypeVar("T")
 
@@ -24,57 +25,58 @@ REDIS_OUTAGES = (
     redis.ConnectionError,
     redis.TimeoutError,
     redis.ReadOnlyError,
-    redis.exceptions.MasterDownError,
+    redis.exceptions.AskError,
+    redis.exceptions.ClusterDownError,
+    redis.exceptions.NoPermissionError,
     redis.exceptions.OutOfMemoryError,
+    redis.exceptions.TryAgainError,
 )
 OUTAGES = (*errors.OUTAGES, *REDIS_OUTAGES)
-# Redis is up but takes no work: its disk is full, a script hogs it, or it lacks its replicas.
-_REFUSALS = ("MISCONF ", "BUSY ", "NOREPLICAS ")
-_TIMEOUT = 3.0
+_NOT_ONE_SERVER = (redis.exceptions.MovedError, redis.exceptions.ClusterCrossSlotError)
+# Redis is up but takes no work: its disk is full, a script hogs it, it lacks its replicas, or it has become one.
+# Then what a script is told when the user lacks a right, or when the keys are moving to another node.
+_REFUSAL = re.compile(
+    r"(MISCONF|BUSY|NOREPLICAS|UNBLOCKED) |ACL failure in script|The user executing the script"
+    r"|Script attempted to (access a (non local key|slot)|execute a .*cluster is down)|Unable to execute .* rehashing"
+)
+_IN_PIPELINE = re.compile(
+    r"^Command # .* of pipeline caused error: ", re.DOTALL
+)  # It quotes the users' data.
 _REST = 0.5
-
-
-def connect(url: str, **options: Any) -> redis.Redis:
-    """A client that connects at first use. It tries once more, as a pooled connection may have gone stale."""
-    retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
-    options.setdefault("max_connections", 2**31)  # The threads are the limit. Its own would be 100.
-    try:
-        client: redis.Redis = redis.Redis.from_url(
-            url, socket_connect_timeout=_TIMEOUT, socket_keepalive=True, retry=retry, **options
-        )
-    except ValueError as error:
-        raise ConfigError(f"redis_url (JOBS_REDIS_URL) cannot be used: {error}") from None
-    return client
 
 
 class Store:
     """One namespace of a Redis server. Replies are text, and every outage is a RedisUnavailable."""
 
     def __init__(self, url: str, namespace: str, connect: Callable[..., redis.Redis] = connect) -> None:
-        self.client = connect(url, socket_timeout=_TIMEOUT, decode_responses=True)
-        self.patient = connect(url, socket_timeout=None)  # For commands that block. Its replies are bytes.
+        self._prefix = key_prefix(url, namespace)
+        key = self.key("probe")
+        self.client = connect(url, key=key, socket_timeout=TIMEOUT, decode_responses=True)
+        self.patient = connect(url, key=key, socket_timeout=None)  # For commands that block. It gives bytes.
         self._pipeline: Pipeline | None = None
-        self._namespace = namespace
         self._address = address(url)
         self._problem = ""
         self._resting_until = 0.0
 
     def key(self, *parts: str) -> str:
-        return ":".join((self._namespace, *parts))
+        return ":".join((self._prefix, *parts))
 
     def call(self, action: Callable[[Any], T]) -> T:
         """Run `action` on the client. After a timeout, calls fail at once for a while, to spare threads."""
         if self._resting_until:
             if time.monotonic() < self._resting_until:
                 raise RedisUnavailable(self._problem)
-            self._resting_until = time.monotonic() + _TIMEOUT  # This caller alone finds out.
+            self._resting_until = time.monotonic() + TIMEOUT  # This caller alone finds out.
         try:
             result = action(self.client)
         except redis.RedisError as error:
-            if not isinstance(error, REDIS_OUTAGES) and not str(error).startswith(_REFUSALS):
+            cause = _IN_PIPELINE.sub("", str(error))
+            if isinstance(error, _NOT_ONE_SERVER):
+                cause = "It is a node of a cluster, so redis_url must start with redis+cluster://."
+            elif not isinstance(error, REDIS_OUTAGES) and not _REFUSAL.match(cause):
                 self._resting_until = 0.0
                 raise
-            self._problem = f"Redis at {self._address} is unavailable: {error}"
+            self._problem = f"Redis at {self._address} is unavailable: {cause}"
             self._resting_until = time.monotonic() + _REST if isinstance(error, redis.TimeoutError) else 0.0
             raise RedisUnavailable(self._problem) from error
         self._resting_until = 0.0

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections import Counter
 from contextlib import suppress
 
 from jobs.core.counters import ActorCounts
 from jobs.core.errors import RedisUnavailable
+from jobs.core.logs import OutageLog
 from jobs.core.status import Worker
 from jobs.inspection.statistics import Increments
 from jobs.redis import heartbeats
 from jobs.redis.store import Store
 from jobs.worker.protocol import Report
+
+log = logging.getLogger("jobs.worker")
 
 
 class Heartbeat:
@@ -23,11 +27,18 @@ class Heartbeat:
         self._counted: dict[tuple[str, str], ActorCounts] = {}
         self._unsent: Increments | None = None
         self._sequence = 0
+        self._outage = OutageLog(log, "Plain jobs run, and guarded jobs wait. %s", "Redis is back.")
 
     def beat(self, report: Report) -> None:
         with self._lock:
-            if not self._ended:
+            if self._ended:
+                return
+            try:
                 self._beat(report, report.worker)
+            except RedisUnavailable as error:
+                self._outage.note(error)
+            else:
+                self._outage.note(None)
 
     def end(self, report: Report) -> None:
         self._ended = True
