@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sys
 import uuid
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from jobs.client.hooks import Middleware
 from jobs.core.cron import Schedule
-from jobs.core.outcomes import Again, Dead, Done, Outcome
+from jobs.core.outcomes import Again, Dead, Defer, Done, Outcome
 
 if TYPE_CHECKING:
     from jobs.client.sender import Send
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 OPTION = "_sentry_headers"  # Where Sentry's own Dramatiq integration has them, so traces outlast a migration.
 _ORIGIN = "auto.queue.jobs"
 _SHED = ("expired", "overflow")  # Limits that the application chose, not failures.
+_PATIENCE = 15 * 60  # Seconds that a tick may wait in its queue, unless it has a max_age.
+_LONGEST_MINUTES = 7 * 24 * 60  # Sentry's own limit for a check-in.
+_CHECK_IN_GAP = (
+    15  # Seconds. Sentry drops a monitor's check-ins beyond six a minute, and might drop the last.
+)
 
 
 def _sdk() -> Any:
@@ -69,6 +75,8 @@ class Sentry(Middleware):
                 if isinstance(outcome, Dead) and not _is_expected(job, outcome):
                     _report(sdk, job, outcome)
                 _check_in(job, "error" if isinstance(outcome, Dead) else "ok")
+        elif isinstance(outcome, Again | Defer) and job.duration + outcome.after >= _CHECK_IN_GAP:
+            _check_in(job, "in_progress", outcome.after)
 
 
 @contextmanager
@@ -163,16 +171,25 @@ def _schedule(job: Job) -> Schedule | None:
     return Schedule(options["cron"], options.get("timezone")) if options.get("cron") else None
 
 
-def _check_in(job: Job, status: str) -> None:
-    """All attempts of a tick are one check-in, so a retry that succeeds raises no alarm."""
+def _check_in(job: Job, status: str, next_attempt_in: float = 0) -> None:
+    """All attempts of a tick are one check-in, and each `in_progress` puts its timeout off."""
     if schedule := _schedule(job):
+        options, patience = _sdk().get_client().options, job.plan.options.get("max_age") or _PATIENCE * 1000
+        # Ids are unique across all of Sentry, while a tick has the same id wherever its code runs.
+        place = f"{str(options['dsn']).rpartition('/')[2]} {options['environment']}"
         _sdk().crons.capture_checkin(
             monitor_slug=re.sub(r"[^a-z0-9_]+", "-", job.actor_name.lower())[-50:].strip("-"),
-            check_in_id=uuid.uuid5(uuid.NAMESPACE_OID, job.id).hex,
+            check_in_id=uuid.uuid5(uuid.NAMESPACE_OID, f"{place} {job.id}").hex,
             status=status,
-            duration=job.duration or None,
+            duration=None if status == "in_progress" else job.duration or None,
             monitor_config={
                 "schedule": {"type": "crontab", "value": schedule.minutes},
                 "timezone": str(schedule.zone),
+                "checkin_margin": _minutes(patience),
+                "max_runtime": _minutes(next_attempt_in * 1000 + patience + job.plan.time_limit),
             },
         )
+
+
+def _minutes(millis: float) -> int:
+    return math.ceil(min(millis / 60_000, _LONGEST_MINUTES))

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -26,6 +26,7 @@ log = logging.getLogger("jobs.autoscale")
 _LEASE_TICKS, _LEASE_MARGIN = 5, 5.0
 _RETRY_AFTER = 5.0
 _LONGEST_GAP = 30.0
+_MOST_FAILURES = 3
 
 
 class Autoscaler(Collector):
@@ -53,7 +54,10 @@ class Autoscaler(Collector):
         self._problem: str | None = None
         self._failures = 0
         self._last_logged: tuple[int, int, int] | None = None
-        self._counted_at = self._failed_at = self._decided_at = -math.inf
+        self._counted_at = self._failed_at = self._decided_at = self._spared_at = -math.inf
+        self._failing: dict[
+            str, tuple[int, str]
+        ] = {}  # For each call to the target: how often in a row, and why.
         self._ticked_at = time.monotonic()
 
     def run(self, stop: threading.Event) -> None:
@@ -69,13 +73,16 @@ class Autoscaler(Collector):
             self._target.close()
 
     def health(self) -> str | None:
-        """An outage leaves the autoscaler healthy, since a restart would not help."""
+        """An outage of the broker or of Redis leaves it healthy. A target that keeps failing does not."""
+        for count, why in list(self._failing.values()):
+            if count >= _MOST_FAILURES:
+                return f"The platform has failed {count} times in a row. {why}"
         silence = time.monotonic() - self._ticked_at
         stuck = silence > self._interval + self._target.patience + 60
         return f"The autoscaler has been stuck for {silence:.0f} s." if stuck else None
 
     def ready(self) -> str | None:
-        return self._problem or ("Starting." if self._leading is None else None)
+        return self._problem or self.health() or ("Starting." if self._leading is None else None)
 
     def collect(self) -> Iterator[Metric]:
         """The wanted count keeps its last value through an outage, and only the leader has one."""
@@ -113,6 +120,7 @@ class Autoscaler(Collector):
         if leading != self._leading:
             self._leading, self._count, self._wanted, self._last_logged = leading, None, None, None
             self._policy.interrupt()
+            self._failing.clear()
             if leading:
                 log.info("%s %s", "Dry run for" if self._dry_run else "In charge of", self._target.name)
             else:
@@ -133,21 +141,35 @@ class Autoscaler(Collector):
         decision = self._policy.decide(view.reading(now, count))
         self._wanted, self._decided_at = decision.count, now
         if decision.count == count:
+            self._failing.pop("scale", None)
             if self._last_logged is None:
                 self._explain(count, decision, count)
         elif self._dry_run:
             self._explain(count, decision, decision.count)
-        elif now - self._failed_at >= _RETRY_AFTER:
+        elif self._may_try(now, down=decision.count < count):
             self._act(count, decision, view)
+
+    def _may_try(self, now: float, *, down: bool) -> bool:
+        """Each try costs calls, so one that failed, or that long jobs held up, is not repeated at once."""
+        recheck = self._target.recheck
+        held_up = down and now - self._spared_at < recheck
+        return not held_up and now - self._failed_at >= max(_RETRY_AFTER, recheck)
+
+    @contextmanager
+    def _calling(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except TargetError as error:
+            self._failed_at = time.monotonic()
+            self._failing[name] = self._failing.get(name, (0, ""))[0] + 1, str(error)
+            raise
+        self._failing.pop(name, None)
 
     def _recount(self, view: View) -> int:
         if self._problem and time.monotonic() - self._failed_at < self._target.recheck:
             raise TargetError(self._problem)  # Asking sooner would use up the platform's rate limit.
-        try:
+        with self._calling("count"):
             self._count, self._counted_at = self._target.count(view.members), time.monotonic()
-        except TargetError:
-            self._failed_at = time.monotonic()
-            raise
         return self._count
 
     def _act(self, count: int, decision: Decision, view: View) -> None:
@@ -157,13 +179,15 @@ class Autoscaler(Collector):
         if not self._lead(self._lease_seconds + self._target.patience):
             return
         try:
-            self._count = self._target.scale(count, decision.count, view.members)
+            with self._calling("scale"):
+                self._count = self._target.scale(count, decision.count, view.members)
         except TargetError as error:
             self._failures += 1
-            self._failed_at, self._counted_at = time.monotonic(), -math.inf
+            self._counted_at = -math.inf
             self._explain(count, Decision(decision.count, f"{decision.reason}; {error}"), count, failed=True)
         else:
             if self._count > decision.count:
+                self._spared_at = time.monotonic()
                 decision = Decision(decision.count, f"{decision.reason}; sparing workers with long jobs")
             self._explain(count, decision, self._count)
         self._lead(self._lease_seconds)

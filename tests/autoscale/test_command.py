@@ -240,6 +240,21 @@ def test_a_platform_that_fails_is_logged_and_tried_again(app):
     assert "false exited with status 1" in autoscaler.log and autoscaler.stop() == 0
 
 
+@pytest.mark.slow
+def test_a_platform_that_fails_every_call_makes_it_unhealthy_until_one_works(app):
+    unreadable, unchangeable = Endpoint(), Endpoint()
+    url = f"--supervisor-url=http://{Endpoint().address}"
+    app.start_cli("autoscale", "--target=supervisor", url, *QUICKLY, unreadable.option)
+    app.start_cli(
+        "autoscale", "--target=command", "--command=test -e {count}", "--min=1", unchangeable.option
+    )
+    assert "Could not reach" in unreadable.wait_for_status("/healthz", 503)
+    assert "test exited with status 1" in unchangeable.wait_for_status("/healthz", 503)
+    assert unchangeable.get("/readyz")[0] == 503
+    (app.directory / "1").touch()
+    unchangeable.wait_for_status("/healthz", 200)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

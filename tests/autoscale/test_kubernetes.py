@@ -6,15 +6,22 @@ import ssl
 import urllib.error
 import urllib.request
 from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 from pathlib import Path
 
 import pytest
 import yaml
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from jobs.autoscale.targets.base import TargetError, Worker
 from jobs.core.errors import ConfigError
 from jobs.dev.process import Server, free_port
 from jobs.dev.programs import install
+from jobs.dev.servers import Tls
 from support import wait_until
 from support.tls import make_tls
 
@@ -35,9 +42,31 @@ class Program(Server):
         return self.ready() if self.ready else super().is_ready()
 
 
+def make_old_tls(directory):
+    """As on older EKS and GKE clusters, neither certificate has key identifiers. Python 3.13 objects to that."""
+    key, tls = (
+        ec.generate_private_key(ec.SECP256R1()),
+        Tls(*(directory / name for name in ("ca", "cert", "key"))),
+    )
+    tls.key.write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.TraditionalOpenSSL, NoEncryption()))
+    now, day = datetime.now(UTC), timedelta(days=1)
+    for path, name, extension in [
+        (tls.ca, "CN=kubernetes", x509.BasicConstraints(ca=True, path_length=None)),
+        (tls.certificate, "CN=api", x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))])),
+    ]:
+        names = map(x509.Name.from_rfc4514_string, ("CN=kubernetes", name))
+        builder = x509.CertificateBuilder(
+            *names, key.public_key(), x509.random_serial_number(), now - day, now + day
+        )
+        path.write_bytes(
+            builder.add_extension(extension, True).sign(key, SHA256()).public_bytes(Encoding.PEM)
+        )
+    return tls
+
+
 class ControlPlane:
     def __init__(self, directory):
-        self.directory, self.tls, self.port = directory, make_tls(directory), free_port()
+        self.directory, self.tls, self.port = directory, make_old_tls(directory), free_port()
         self.url, self.token = f"https://127.0.0.1:{self.port}", secrets.token_hex()
 
     def programs(self):
@@ -98,11 +127,13 @@ class ControlPlane:
             return False
 
     def call(self, method, path, body=None):
-        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
+        kind = "merge-patch+json" if method == "PATCH" else "json"
+        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": f"application/{kind}"}
         request = urllib.request.Request(
             self.url + path, body and json.dumps(body).encode(), headers, method=method
         )
         context = ssl.create_default_context(cafile=self.tls.ca)
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         with urllib.request.urlopen(request, timeout=30, context=context) as response:
             self.warnings = response.headers.get_all("Warning", [])
             return (
@@ -111,9 +142,9 @@ class ControlPlane:
                 else response.read().decode()
             )
 
-    def kubeconfig(self, token, namespace, url=None):
+    def kubeconfig(self, token, namespace, url=None, ca=None):
         path = self.directory / f"{secrets.token_hex(4)}.yaml"
-        cluster = {"server": url or self.url, "certificate-authority": str(self.tls.ca)}
+        cluster = {"server": url or self.url, "certificate-authority": str(ca or self.tls.ca)}
         settings = {
             "apiVersion": "v1",
             "kind": "Config",
@@ -153,6 +184,10 @@ class Namespace:
         return self.plane.kubeconfig(
             self.plane.call("POST", path, {"spec": {}})["status"]["token"], self.name
         )
+
+    def set_status(self, pod, **status):
+        """As a kubelet would."""
+        self.plane.call("PATCH", f"/api/v1/namespaces/{self.name}/pods/{pod}/status", {"status": status})
 
     def pods(self, count):
         path = f"/api/v1/namespaces/{self.name}/pods?labelSelector=app.kubernetes.io/name=worker"
@@ -257,6 +292,33 @@ def test_with_access_to_pods_the_busy_ones_survive(namespace, connect):
     assert namespace.pods(3) == [pods[2], pods[5], pods[7]]
     assert target.scale(3, 0, workers[:3]) == 2
     assert namespace.pods(2) == [pods[2], pods[5]]
+
+
+@pytest.mark.parametrize("status", [{"phase": "Failed", "reason": "Evicted"}, {"phase": "Succeeded"}])
+def test_a_finished_pod_is_not_taken_for_one_that_can_go(namespace, connect, status):
+    namespace.apply("optional/choose-pods.yaml", "worker.yaml", "autoscaler.yaml")
+    target = authorised(connect())
+    (finished,) = namespace.pods(1)
+    namespace.set_status(finished, **status)
+    target.scale(1, 3, [])
+    long_jobs = [Worker(pod, 1, busy=1, at_risk=True) for pod in namespace.pods(4) if pod != finished]
+    assert target.scale(3, 1, long_jobs) == 3 == target.count([])
+
+
+def test_a_long_job_on_a_pod_that_would_go_first_holds_the_count(namespace, connect):
+    namespace.apply("optional/choose-pods.yaml", "worker.yaml", "autoscaler.yaml")
+    target = authorised(connect())
+    target.scale(1, 2, [])
+    unready, ready = namespace.pods(2)
+    for pod, state in [(unready, "False"), (ready, "True")]:
+        namespace.set_status(pod, phase="Running", conditions=[{"type": "Ready", "status": state}])
+    assert target.scale(2, 1, [Worker(unready, 1, busy=1, at_risk=True), Worker(ready, 1)]) == 2
+
+
+def test_the_server_s_authority_and_name_are_still_verified(plane, connect, tmp_path):
+    for wrong in [{"ca": make_tls(tmp_path).ca}, {"url": f"https://localhost:{plane.port}"}]:
+        with pytest.raises(TargetError, match="CERTIFICATE_VERIFY_FAILED"):
+            connect(kubeconfig=plane.kubeconfig(plane.token, "default", **wrong)).count([])
 
 
 def test_a_statefulset_shrinks_only_down_to_its_last_busy_pod(plane, namespace, connect):

@@ -6,12 +6,18 @@ import sys
 import tempfile
 import threading
 import xmlrpc.client
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from jobs.autoscale import loop
+from jobs.autoscale.observer import View
+from jobs.autoscale.readings import Bounds
+from jobs.autoscale.steps import StepPolicy, Table
 from jobs.autoscale.targets.base import TargetError, Worker, removable
 from jobs.autoscale.targets.command import Command
 from jobs.autoscale.targets.heroku import Heroku
@@ -19,6 +25,7 @@ from jobs.autoscale.targets.local import Local
 from jobs.autoscale.targets.supervisor import Supervisor
 from jobs.core.errors import ConfigError
 from jobs.dev.process import Server, free_port
+from jobs.redis.store import Store
 from support import wait_until
 
 
@@ -118,6 +125,7 @@ class FakeHeroku(BaseHTTPRequestHandler):
         return self.answer(200, self.server.formation)
 
     def refusal(self):
+        self.server.calls += 1
         if self.headers["Accept"] != "application/vnd.heroku+json; version=3":
             return 406, {"id": "not_acceptable", "message": "Set the Accept header."}
         if self.headers["Authorization"] != "Bearer HRKU-secret":
@@ -139,7 +147,7 @@ class FakeHeroku(BaseHTTPRequestHandler):
 def heroku():
     with ThreadingHTTPServer(("127.0.0.1", 0), FakeHeroku) as server:
         server.formation = {"app": {"name": "shop"}, "type": "worker", "quantity": 1, "size": "Standard-1X"}
-        server.outage, server.url = None, f"http://127.0.0.1:{server.server_port}"
+        server.calls, server.outage, server.url = 0, None, f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -152,6 +160,52 @@ def test_heroku_scales_down_only_to_the_highest_dyno_at_risk(heroku):
     assert target.scale(12, 0, [long_job("worker.10"), long_job("worker.2")]) == 10
     assert target.scale(10, 0, [long_job("not a dyno")]) == 10
     assert target.scale(10, 0, [Worker("worker.10", 1, busy=8)]) == 0 == heroku.formation["quantity"]
+
+
+def test_heroku_fir_scales_down_once_no_dyno_is_at_risk(heroku):
+    target = Heroku("shop", "worker", "HRKU-secret", heroku.url)
+    first, second = "worker-23c34a56f-w78k9", "worker-23c34a56f-b2x4z"
+    assert target.scale(1, 2, []) == 2
+    assert target.scale(2, 1, [long_job(first), Worker(second, 1)]) == 2 == heroku.formation["quantity"]
+    assert (
+        target.scale(2, 1, [Worker(first, 1, busy=1), Worker(second, 1)]) == 1 == heroku.formation["quantity"]
+    )
+
+
+@pytest.mark.parametrize(("obstacle", "wanted"), [("a long job", 1), ("a refusal", 101)])
+def test_an_hour_of_changes_that_cannot_be_made_costs_few_of_heroku_s_calls(
+    heroku, redis_url, monkeypatch, obstacle, wanted
+):
+    class Hour:
+        """The loop's clock, and the event that stops it."""
+
+        now = 0
+
+        def monotonic(self):
+            return self.now
+
+        time = monotonic
+
+        def wait(self, seconds):
+            self.now += seconds
+
+        def is_set(self):
+            return self.now >= 3600
+
+    monkeypatch.setattr(loop, "time", hour := Hour())
+    heroku.formation["quantity"] = 3
+    view = View((), (long_job("worker.3"),), threads=8, others=0)
+    with closing(Store(redis_url, "heroku")) as store:
+        loop.Autoscaler(
+            Heroku("shop", "worker", "HRKU-secret", heroku.url),
+            StepPolicy(Bounds(0, 200), Table.parse(f"*:{wanted}"), up_after=0, down_after=0),
+            SimpleNamespace(view=lambda at, snapshot: view),
+            lambda: None,
+            store,
+            interval=2,
+            dry_run=False,
+        ).run(hour)
+    assert heroku.formation["quantity"] == 3 and 100 < heroku.calls < 400
 
 
 def test_heroku_failures_are_errors_and_never_zero(heroku):

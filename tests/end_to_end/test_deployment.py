@@ -39,6 +39,7 @@ class Shop:
             "DATABASE_URL": database,
             "SHOP_OUTBOX": "1",
             "GUNICORN_CMD_ARGS": f"--bind={self.web.address}",
+            "WEB_BIND": self.web.address,
             "HOME": app.directory,
             "XDG_RUNTIME_DIR": None,
             "AUTOSCALE_TARGET": None,
@@ -68,6 +69,13 @@ def test_the_procfile_runs_under_honcho(app, postgres_url):
     stopped = dict(re.findall(r"(\w+)\.1 stopped \(rc=(-?\d+)\)", honcho.log))
     assert stopped.keys() == {"web", "worker", "relay", "autoscaler"}
     assert "Traceback" not in honcho.log
+
+
+def test_the_web_dyno_binds_ipv6(tmp_path):
+    (tmp_path / "gunicorn").symlink_to(shutil.which("echo"))
+    line = re.search(r"^web: (.+)", (ROOT / "Procfile").read_text(), re.MULTILINE)[1]
+    env = {"PATH": str(tmp_path), "PORT": "5006"}
+    assert "--bind [::]:5006" in subprocess.check_output(line, shell=True, cwd=ROOT, env=env, text=True)
 
 
 @pytest.mark.slow

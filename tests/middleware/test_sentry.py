@@ -1,6 +1,8 @@
 """The real SDK, with a transport that writes each envelope item to the ledger."""
 
 import json
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -201,4 +203,47 @@ def test_with_pii_the_event_has_the_arguments_and_cron_actors_check_in(app):
         assert end["monitor_config"] == {
             "schedule": {"type": "crontab", "value": "* * * * *"},
             "timezone": "Europe/Paris" if status == "ok" else "UTC",
+            "checkin_margin": 15,
+            "max_runtime": 25,
         }
+
+
+def test_the_docs_say_truly_whether_arguments_are_sent_by_default(app):
+    app.env["OPTIONS"] = "{}"
+    app.write(MONITORING, "monitoring")
+    app.write(TASKS)
+    app.worker()
+    app.run(SEND)
+    (event,) = wait_until(lambda: items(app, "event"))
+    page = (Path(__file__).parents[2] / "docs/sentry-and-tracing.md").read_text()
+    said = re.search(rf"^\| {sentry_sdk.VERSION[0]} \| \W*(Yes|No)", page, re.MULTILINE)[1]
+    assert said == ("Yes" if "4111-1111" in json.dumps(event) else "No")
+
+
+@pytest.mark.slow
+def test_each_environment_has_its_own_check_in_which_outlasts_a_wait_and_a_late_retry(app):
+    app.write(MONITORING, "monitoring")
+    app.write("""
+        import monitoring
+        import jobs
+
+        @jobs.actor(cron="0 0 29 2 *", max_age="3h", time_limit="5m")
+        def report():
+            raise jobs.Retry(delay="1h")
+    """)
+    tick = app.run(
+        "import tasks; print(tasks.report.message().encode().decode())", env={"OPTIONS": "{}"}
+    ).stdout
+    for count, environment in [(2, "staging"), (4, "production")]:
+        worker = app.worker(env={"OPTIONS": json.dumps({"environment": environment})})
+        app.publish_raw("default", tick)
+        app.wait_for("sentry", count, type="check_in")
+        assert worker.stop() == 0
+
+    check_ins = items(app, "check_in")
+    ids = [each["check_in_id"] for each in check_ins]
+    assert ids[0] == ids[1] != ids[2] == ids[3]
+    assert [
+        (each["status"], each["monitor_config"]["checkin_margin"], each["monitor_config"]["max_runtime"])
+        for each in check_ins
+    ] == [("in_progress", 180, 185), ("in_progress", 180, 245)] * 2

@@ -15,7 +15,7 @@ from support.scraping import Endpoint
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
-VARIABLES = {"$job": "shop", "$queue": ".*", "$__rate_interval": "5m"}
+VARIABLES = {"$job": "shop", "$namespace": "production", "$queue": ".*", "$__rate_interval": "5m"}
 
 TASKS = """
     import os, time
@@ -55,13 +55,14 @@ def hastened(rules):
 
 
 class Prometheus:
-    """The shipped configuration, with the test's own targets."""
+    """The shipped configuration, with the test's own targets. `others` are groups with labels of their own."""
 
-    def __init__(self, app, targets):
+    def __init__(self, app, targets, others=()):
         config = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
         config["global"] = {"scrape_interval": "1s", "evaluation_interval": "500ms"}
         (job,) = config["scrape_configs"]
-        job.update(dns_sd_configs=[], static_configs=[{"targets": [each.address for each in targets]}])
+        ours = {"targets": [each.address for each in targets], "labels": {"namespace": "production"}}
+        job.update(dns_sd_configs=[], static_configs=[ours, *others])
         (app.directory / "prometheus.yml").write_text(yaml.safe_dump(config))
         (app.directory / "alerts.yml").write_text(hastened((DEPLOY / "prometheus/alerts.yml").read_text()))
         self.http = Endpoint()
@@ -73,8 +74,8 @@ class Prometheus:
         assert status == 200, text
         return json.loads(text)["data"]
 
-    def values(self, query):
-        for name, value in VARIABLES.items():
+    def values(self, query, chosen=VARIABLES):
+        for name, value in chosen.items():
             query = query.replace(name, value)
         found = [each["value"][1] for each in self.ask("query", query=query)["result"]]
         return [float(value) for value in found if value != "NaN"]
@@ -153,3 +154,33 @@ def test_every_alert_fires_for_its_own_cause_and_every_grafana_query_has_data(ap
     (group,) = prometheus.ask("rules")["groups"]
     assert {rule["name"]: rule["health"] for rule in group["rules"]} == dict.fromkeys(alerts, "ok")
     assert "error expanding template" not in json.dumps(alerts)
+
+
+def test_the_keda_query_and_the_dashboard_tell_applications_and_pools_apart(app):
+    app.write(TASKS)
+    app.load().forgotten.send()
+    emails, reports, other = endpoints = [Endpoint() for _ in range(3)]
+    for endpoint, queue, count in zip(endpoints, ["emails", "unserved", "emails"], [2, 3, 5], strict=True):
+        app.start_cli("autoscale", "--dry-run", f"--queues={queue}", f"--min={count}", endpoint.option)
+    labels = [{"namespace": "staging"}, {"job": "blog", "namespace": "production"}]
+    prometheus = Prometheus(
+        app, [emails, reports], [{"targets": [other.address], "labels": each} for each in labels]
+    )
+    wait_until(lambda: prometheus.values("count(jobs_autoscale_wanted_workers)") == [4], 90, interval=0.3)
+
+    keda = re.search(r"```promql\n(.+)", (DEPLOY.parent / "docs/autoscaling.md").read_text())[1]
+    assert prometheus.values(keda) == [2]
+
+    everything = VARIABLES | {"$job": ".*", "$namespace": ".*"}
+    panels = json.loads((DEPLOY / "grafana/jobs.json").read_text())["panels"]
+    query = {panel["title"]: panel["targets"][0]["expr"] for panel in panels}
+    for title, one, of_all in [
+        ("Ready", [1], [3]),
+        ("Ready jobs", [1], [1, 1, 1]),
+        ("Autoscaler", [2, 3], [2, 3, 5, 5]),
+    ]:
+        wait_until(lambda: sorted(prometheus.values(query[title], everything)) == of_all, interval=0.3)  # noqa: B023
+        assert sorted(prometheus.values(query[title])) == one
+    for target in (target for panel in panels for target in panel["targets"]):
+        assert target["expr"].count("{") == target["expr"].count('{job=~"$job", namespace=~"$namespace"')
+        assert target["expr"].count(" by (") == target["expr"].count(" by (job, namespace")

@@ -19,7 +19,10 @@ class _Formation(msgspec.Struct):
 
 
 class Heroku(Target):
-    """Heroku removes the dynos with the highest numbers, so one at risk keeps those below it."""
+    """Cedar removes the dynos with the highest numbers, so one at risk keeps those below it.
+
+    Fir's dynos have no numbers, and any may go. There one at risk matches no name, and so keeps them all.
+    """
 
     recheck = 30.0  # an account has 4,500 calls an hour, for everything it does
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import ssl
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,38 @@ def _connect() -> tuple[Any, str]:
     except (config.ConfigException, OSError) as error:
         raise ConfigError(f"No Kubernetes credentials in a service account or KUBECONFIG: {error}") from error
     settings.retries = 0  # the next reading is the retry
-    return client.ApiClient(settings), namespace
+    api: Any = client.ApiClient(settings)
+    if settings.verify_ssl:
+        api.rest_client.pool_manager.connection_pool_kw["ssl_context"] = _tls(settings.ssl_ca_cert)
+    return api, namespace
+
+
+def _tls(authority: str | None) -> ssl.SSLContext:
+    """Python 3.13 demands key identifiers, which the authorities of older clusters lack and kubectl does without."""
+    try:
+        context = ssl.create_default_context(cafile=authority)
+    except OSError as error:
+        raise ConfigError(
+            f"The Kubernetes cluster's certificate authority cannot be loaded: {error}"
+        ) from error
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
+def _is_active(pod: Any) -> bool:
+    """Evicted and finished pods stay listed, but are no longer replicas."""
+    return "deletionTimestamp" not in pod["metadata"] and pod["status"].get("phase") not in (
+        "Failed",
+        "Succeeded",
+    )
+
+
+def _standing(pod: Any) -> tuple[bool, bool, bool]:
+    """A ReplicaSet deletes the lowest first, and looks at the deletion cost only among equals."""
+    ready = any(
+        each["type"] == "Ready" and each["status"] == "True" for each in pod["status"].get("conditions", ())
+    )
+    return "nodeName" in pod["spec"], pod["status"].get("phase") == "Running", ready
 
 
 class Kubernetes(Target):
@@ -81,16 +113,16 @@ class Kubernetes(Target):
         try:
             selector = self._scale("read")["status"]["selector"]
             listed = self._call(self._core.list_namespaced_pod, label_selector=selector)["items"]
-            costs = {
-                metadata["name"]: metadata.get("annotations", {}).get(DELETION_COST)
-                for metadata in (pod["metadata"] for pod in listed)
-                if "deletionTimestamp" not in metadata
-            }
-            going = removable(list(costs), workers, lambda worker: worker.host)[:surplus]
-            for pod, cost in costs.items():
-                if (pod in going) != (cost == "-1"):
-                    body = {"metadata": {"annotations": {DELETION_COST: "-1" if pod in going else None}}}
-                    self._call(self._core.patch_namespaced_pod, name=pod, body=body)
+            pods = {pod["metadata"]["name"]: pod for pod in listed if _is_active(pod)}
+            going = removable(list(pods), workers, lambda worker: worker.host)
+            for kept in pods.keys() - going:
+                going = [name for name in going if _standing(pods[name]) <= _standing(pods[kept])]
+            going = going[:surplus]
+            for name, pod in pods.items():
+                cost = pod["metadata"].get("annotations", {}).get(DELETION_COST)
+                if (name in going) != (cost == "-1"):
+                    body = {"metadata": {"annotations": {DELETION_COST: "-1" if name in going else None}}}
+                    self._call(self._core.patch_namespaced_pod, name=name, body=body)
         except _Forbidden as error:
             log.debug("Cannot choose which pods go: %s", error)
             return 0 if any(worker.at_risk for worker in workers) else surplus

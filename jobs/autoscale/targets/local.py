@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -85,14 +86,14 @@ class Local(Target):
         self.scale(len(self._running), 0, [])
 
     def close(self) -> None:
-        """Drain every worker. After the grace period, a second SIGTERM hands its jobs back."""
+        """Drain every worker. After the grace period, a second signal hands its jobs back."""
         self.stand_down()
         deadline = time.monotonic() + self._grace
         for process in self._draining:
             try:
                 process.wait(max(deadline - time.monotonic(), 0))
             except subprocess.TimeoutExpired:
-                process.terminate()
+                process.send_signal(signal.SIGINT)  # On Heroku, a worker ignores a second SIGTERM.
         for process in self._draining:
             process.wait()
         if self._watchdog is not None:
