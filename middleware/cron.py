@@ -14,7 +14,7 @@ import dramatiq
 from jobs.client.hooks import Middleware
 from jobs.client.sender import capture
 from jobs.core.cron import Schedule
-from jobs.core.errors import ConfigError, Error
+from jobs.core.errors import ConfigError, Error, RedisUnavailable
 from jobs.core.functions import accepts
 from jobs.core.logs import OutageLog
 from jobs.redis.store import OUTAGES
@@ -98,6 +98,8 @@ class Cron(Middleware):
                 try:
                     self._visit(watch)
                     watch.outage.note(None)
+                except RedisUnavailable as error:  # The heartbeat warns of it.
+                    log.debug("Cron waits. %s", error)
                 except (Error, *OUTAGES) as error:
                     watch.outage.note(f"{name} for now, and keeps trying. {error}")
 

@@ -43,17 +43,16 @@ class Tls:
 class Redis(Server):
     """Keeps its keys over a restart or a kill. `config` holds further lines of redis.conf.
 
-    It is Valkey if the variable VALKEY_VERSION, or else `valkey`, names a version.
+    `package` defaults to the variable REDIS_PACKAGE, and then to a pinned release. It may name Valkey.
     """
 
     def __init__(
-        self, directory: str | Path, *, port: int | None = None, config: Sequence[str] = (), valkey: str = ""
+        self, directory: str | Path, *, port: int | None = None, config: Sequence[str] = (), package: str = ""
     ) -> None:
         super().__init__(directory, port)
         self.url = f"redis://{HOST}:{self.port}/0"
         self.config = list(config)
-        valkey = os.environ.get("VALKEY_VERSION", "").strip() or valkey
-        self.prefix = install(f"valkey-server={valkey}" if valkey else REDIS_PACKAGE)
+        self.prefix = install(package or os.environ.get("REDIS_PACKAGE", "").strip() or REDIS_PACKAGE)
 
     def prepare(self) -> None:
         super().prepare()

@@ -27,7 +27,9 @@ class Heartbeat:
         self._counted: dict[tuple[str, str], ActorCounts] = {}
         self._unsent: Increments | None = None
         self._sequence = 0
-        self._outage = OutageLog(log, "Plain jobs run, and guarded jobs wait. %s", "Redis is back.")
+        self._outage = OutageLog(
+            log, "Plain jobs run, while cron and guarded jobs wait. %s", "Redis is back."
+        )
 
     def beat(self, report: Report) -> None:
         with self._lock:

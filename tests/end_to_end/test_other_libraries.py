@@ -1,4 +1,4 @@
-"""We use a few protected members of pika and Django. Each stays in one adapter, under an upper bound."""
+"""We use a few protected members of pika, redis-py and Django. Each stays in one adapter, under an upper bound."""
 
 import ast
 import inspect
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pika.adapters.select_connection
 import pytest
+import redis
 from django.db import transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -20,6 +21,7 @@ ADAPTERS = {
         "_poller _dispatch_fd_events _consumers _body_max_length _publish_marshaled _on_deliver _channels "
         "_transport _terminate_stream _sock _on_data_available _frame_buffer _create_channel",
     ),
+    "redis": ("jobs/redis/connections.py", [redis.Connection, redis.SSLConnection], "_connect("),
     "django": (
         "jobs/contrib/django/internals.py",
         [BaseDatabaseWrapper, transaction],

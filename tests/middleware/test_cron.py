@@ -105,7 +105,7 @@ def test_ticks_missed_without_workers_or_redis_collapse_into_the_latest(own_redi
 
     own_redis.stop()
     set_clock(app, "2026-06-01T12:00-04:00")
-    worker.wait_for_log("Cron cannot send hourly for now")
+    worker.wait_for_log("cron and guarded jobs wait")
     set_clock(app, "2026-06-01T13:01-04:00")
     own_redis.start()
     assert times(app, "hourly", 2) == ["06-01 11:00 EDT", "06-01 13:00 EDT"]

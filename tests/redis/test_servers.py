@@ -127,14 +127,14 @@ def limit_rights(server, pattern):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("valkey", ["", "9.1.0"], ids=["redis", "valkey"])
-def test_everything_works_with_the_documented_rights(app, start, tmp_path, valkey):
-    with Redis(tmp_path, valkey=valkey) as server:
+@pytest.mark.parametrize("package", ["", "valkey-server=9.1.0"], ids=["redis", "valkey"])
+def test_everything_works_with_the_documented_rights(app, start, tmp_path, package):
+    with Redis(tmp_path, package=package) as server:
         limit_rights(server, "~test:*")
         assert "redis_unchecked" in use_everything(app, start(server.url.replace("//", "//jobs:password@")))
         denied = {entry[entry.index("object") + 1] for entry in ask(server, "ACL", "LOG", 100)}
         assert {name for name in denied if not name.startswith("client")} == {"info"}
-        assert not valkey or "valkey_version" in ask(server, "INFO")
+        assert not package or "valkey_version" in ask(server, "INFO")
 
 
 @pytest.mark.slow
