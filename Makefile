@@ -1,6 +1,7 @@
 # Needs only Python 3.11 or later and make. docs/development.md explains each target.
 PYTHON ?= python3
 VENV ?= .venv
+PINS ?= requirements-dev.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
@@ -8,7 +9,7 @@ PIN := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --custom-
 # Tests mostly wait, so three run at once, each process with servers of its own.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
 
-.PHONY: demo test test-slow test-all check format venv venv-benchmarks pin
+.PHONY: demo test test-slow test-all test-oldest test-newest check format venv venv-benchmarks pin
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -21,6 +22,15 @@ test-slow: $(READY)
 
 test-all: $(READY)
 	$(PYTEST) $(ARGS)
+
+# The quick tests again, on the lowest versions that pyproject.toml allows and on the newest Python.
+test-oldest:
+	RABBITMQ_VERSION=3.10.8 REDIS_PACKAGE=redis-server=7.0 $(MAKE) test VENV=.venv-oldest PINS=requirements-oldest.txt
+
+# lupa has no wheel for this Python yet, and compiles far sooner unoptimised.
+test-newest: $(READY)
+	RABBITMQ_VERSION=3.13.7 REDIS_PACKAGE=valkey-server=9.1.0 CFLAGS=-O0 $(MAKE) test VENV=.venv-newest \
+		PYTHON=$$($(BIN)/python -c "from jobs.dev.programs import install; print(install('python=3.15'))")/bin/python
 
 check: $(READY)
 	$(BIN)/ruff check
@@ -39,10 +49,12 @@ venv-benchmarks: $(READY)
 
 pin: $(BIN)/uv
 	$(PIN) pyproject.toml --all-extras --group dev --output-file requirements-dev.txt $(ARGS)
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --resolution lowest-direct --no-deps --python-version 3.11 \
+		| $(subst --universal ,,$(PIN)) pyproject.toml --all-extras --group dev --constraints - --no-annotate --output-file requirements-oldest.txt $(ARGS)
 	$(PIN) --group benchmarks --constraints requirements-dev.txt --output-file requirements-benchmarks.txt $(ARGS)
 
-$(READY): pyproject.toml requirements-dev.txt | $(BIN)/uv
-	$(INSTALL) --requirements requirements-dev.txt --editable .
+$(READY): pyproject.toml $(PINS) | $(BIN)/uv
+	$(INSTALL) --requirements $(PINS) --editable .
 	@touch $@
 
 $(BIN)/uv:
