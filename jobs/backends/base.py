@@ -257,6 +257,10 @@ class Backend(ABC):
         """What is wrong with the broker, for `jobsctl doctor`."""
         yield from ()
 
+    def check_delays(self) -> Iterator[Finding]:
+        """What keeps a delayed message from arriving on time. It may declare what delays need."""
+        yield from ()
+
     def check_holds(self, spans: Mapping[str, float]) -> Iterator[Finding]:
         """Which of these times, in seconds and by name, are longer than the broker lets a delivery be held."""
         yield from ()

@@ -52,7 +52,9 @@ def _on_broker(broker: Broker) -> Iterator[Finding]:
     if not snapshot.queues:
         text = f"The namespace {broker.settings.namespace!r} has no queues yet. Is JOBS_NAMESPACE right?"
         yield Finding("note", "undeclared", text)
-    yield from broker.backend.check()
+    yield from (unfit := list(broker.backend.check()))
+    if snapshot.queues and not unfit:  # A misspelt namespace must not get queues of its own.
+        yield from broker.backend.check_delays()
     # Redis has a check of its own.
     yield from (finding for finding in inspection.diagnose(snapshot) if finding.code != "redis")
     spans = {

@@ -18,6 +18,14 @@ def lines(topology):
     }
 
 
+def added(namespace):
+    """The catalog's own exchange. A release reaches the same queue through the default one."""
+    name, plain = f"{namespace}:catalog", {"arguments": {}}
+    exchange = {"name": name, "type": "fanout", "durable": True, "auto_delete": False, "internal": False}
+    binding = {"source": name, "destination": name, "destination_type": "queue", "routing_key": ""}
+    return lines({"exchanges": [exchange | plain], "bindings": [binding | plain]})
+
+
 @pytest.mark.parametrize("release", RELEASES, ids=str)
 def test_the_same_exchanges_queues_and_bindings_are_declared(release, app, shared_rabbitmq):
     release.copy_program(app)
@@ -31,4 +39,4 @@ def test_the_same_exchanges_queues_and_bindings_are_declared(release, app, share
     recorded = {
         each.replace(f'"{NAMESPACE}', f'"{app.namespace}') for each in lines(release.read("topology"))
     }
-    assert lines(broker.topology(shared_rabbitmq, app.namespace)) == recorded
+    assert lines(broker.topology(shared_rabbitmq, app.namespace)) == recorded | added(app.namespace)

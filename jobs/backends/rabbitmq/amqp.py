@@ -46,7 +46,14 @@ class Required:
     missing: str
 
 
-Part = Exchange | Queue | Binding | Required
+@dataclass(frozen=True)
+class Writable:
+    """An exchange that we must have the right to publish to. A refused publish would cost others their confirms."""
+
+    name: str
+
+
+Part = Exchange | Queue | Binding | Required | Writable
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +63,13 @@ class Topology:
     parts: tuple[Part, ...] = ()
 
     @property
+    def queues(self) -> list[Queue]:
+        return [part for part in self.parts if isinstance(part, Queue)]
+
+    @property
     def exclusive_queues(self) -> list[Queue]:
         """The parts that end with their connection."""
-        return [part for part in self.parts if isinstance(part, Queue) and part.exclusive]
+        return [queue for queue in self.queues if queue.exclusive]
 
 
 @dataclass(frozen=True, slots=True)

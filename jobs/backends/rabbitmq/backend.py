@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,18 +13,21 @@ from urllib.parse import urlsplit
 from jobs.backends import base
 from jobs.backends.base import Backend, Confirmed, Delivery, Depth, Receive, Source
 from jobs.backends.outgoing import Outgoing, OutgoingEvent, OutgoingJob, OutgoingLetter
-from jobs.backends.rabbitmq import addresses, checks, delays, routing
+from jobs.backends.rabbitmq import addresses, checks, delays, probes, routing
 from jobs.backends.rabbitmq.amqp import Exchange, Queue, Route, Topology
 from jobs.backends.rabbitmq.catalog import Catalog, deploys_in, entries_of
 from jobs.backends.rabbitmq.client import Client
 from jobs.backends.rabbitmq.names import SLOTS, Names
+from jobs.backends.rabbitmq.refusals import QueueLimit
 from jobs.backends.rabbitmq.topology import QueueTopology
 from jobs.core.envelope import new_id
-from jobs.core.errors import ConfigError, Error
+from jobs.core.errors import BrokerUnavailable, ConfigError, Error
 from jobs.core.events.interest import Interest
 from jobs.core.queues import Broadcast, EventQueue, WorkQueue
 from jobs.core.settings import Settings
 from jobs.core.status import Finding
+
+log = logging.getLogger("jobs.rabbitmq")
 
 _LISTENER_WINDOW = 100
 # A listener that falls behind loses its oldest events, and never fills the broker.
@@ -42,17 +47,18 @@ class RabbitMQBackend(Backend):
         self._topologies: dict[tuple[str, int, int], QueueTopology] = {}
 
     def declare(self, queues: Sequence[WorkQueue]) -> None:
-        for queue in queues:
-            self.client.declare(self._topology(queue).whole)
+        with self._counting(queues):
+            self.client.ensure(delays.topology(self.names))
+            self._make(queues)
         for queue in queues:
             self.catalog.mention(queue)
 
     def provision(self, queues: Sequence[WorkQueue], *, repartition: bool = False) -> None:
-        for queue in queues:
-            if repartition:
-                self._drop_partitions(queue)
-            self.client.declare(self._topology(queue).whole)
-        self.client.declare(delays.topology(self.names))
+        for queue in queues if repartition else ():
+            self._drop_partitions(queue)
+        with self._counting(queues):
+            self.client.declare(delays.topology(self.names))
+            self._make(queues)
         self.catalog.add(entry for queue in queues for entry in entries_of(queue))
 
     def send(self, message: Outgoing, confirmed: Confirmed, timeout: float | None) -> None:
@@ -142,6 +148,9 @@ class RabbitMQBackend(Backend):
     def check(self) -> Iterator[Finding]:
         return checks.publishing(self.client, self.names)
 
+    def check_delays(self) -> Iterator[Finding]:
+        return checks.delaying(self.client, self.names)
+
     def check_holds(self, spans: Mapping[str, float]) -> Iterator[Finding]:
         return checks.consumer_timeout(self.client.version, spans)
 
@@ -177,6 +186,29 @@ class RabbitMQBackend(Backend):
     def _topology(self, queue: WorkQueue) -> QueueTopology:
         key = queue.name, queue.partitions, len(queue.interests)  # Subscribers are only ever added.
         return self._topologies.get(key) or self._topologies.setdefault(key, QueueTopology(self.names, queue))
+
+    def _make(self, queues: Sequence[WorkQueue]) -> None:
+        self.client.declare(self.catalog.topology)
+        for queue in queues:
+            self.client.declare(self._topology(queue).whole)
+        try:
+            self.client.converse(partial(probes.round_trip, self.names))
+        except BrokerUnavailable as error:  # A worker must start in an alarm, since it is the cure.
+            log.warning("Delays could not be checked. %s", error)
+
+    @contextmanager
+    def _counting(self, queues: Sequence[WorkQueue]) -> Iterator[None]:
+        """Should the broker allow too few queues, say how many these take."""
+        try:
+            yield
+        except QueueLimit as error:
+            needs = [
+                self.catalog.topology,
+                delays.topology(self.names),
+                *(self._topology(q).whole for q in queues),
+            ]
+            count = len({queue.name for topology in needs for queue in topology.queues}) + 1
+            raise ConfigError(f"{error} This process needs {count}, beside those of others.") from None
 
     def _route(self, message: Outgoing) -> Route:
         if isinstance(message, OutgoingJob):

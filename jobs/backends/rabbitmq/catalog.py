@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,13 +12,14 @@ import msgspec
 
 from jobs.backends.base import Delivery, Deploy, Depth
 from jobs.backends.outgoing import Outgoing
-from jobs.backends.rabbitmq.amqp import Queue, Route, Topology
+from jobs.backends.rabbitmq.amqp import Binding, Exchange, Queue, Route, Topology, Writable
 from jobs.backends.rabbitmq.client import Client
 from jobs.backends.rabbitmq.names import Names
-from jobs.core.errors import Error
+from jobs.core.errors import ConfigError, Error
 from jobs.core.events.interest import Interest
 from jobs.core.queues import WorkQueue
 
+log = logging.getLogger("jobs.rabbitmq")
 Entry = dict[str, Any]
 
 _FRESH = 10.0
@@ -31,14 +33,19 @@ class Catalog:
         self.name = names.own("catalog")
         self.mentioned: set[str] = set()
         self._client = client
-        self._route = Route("", self.name, Topology((Queue(self.name),)))
+        # The default exchange would do, but the right to write to it is the right to write to every queue.
+        name = self.name
+        self.topology = Topology((Exchange(name, "fanout"), Writable(name), Queue(name), Binding(name, name)))
+        self._route = Route(name, name, self.topology)
         self._listing: tuple[float, Depth | None, dict[str, int]] = (-_FRESH, None, {})
 
     def mention(self, queue: WorkQueue) -> None:
         """Add a queue's entries once, without waiting."""
 
         def confirmed(error: Error | None) -> None:
-            if error is not None:
+            if isinstance(error, ConfigError):  # Asking again would only hold up every send.
+                log.warning("Commands and the dashboard may not see the queue %s. %s", queue.name, error)
+            elif error is not None:
                 self.mentioned.discard(queue.name)
 
         if queue.name not in self.mentioned:

@@ -10,6 +10,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import TypeVar
@@ -20,7 +21,7 @@ from jobs.backends.rabbitmq import scripts
 from jobs.backends.rabbitmq.amqp import Binding, Exchange, Queue, Route, Topology
 from jobs.backends.rabbitmq.connection import parameters
 from jobs.backends.rabbitmq.consumer import Consumer
-from jobs.backends.rabbitmq.link import Link, Script
+from jobs.backends.rabbitmq.link import Link, Script, outage_log
 from jobs.backends.rabbitmq.loop import Loop
 from jobs.backends.rabbitmq.names import Names
 from jobs.backends.rabbitmq.publisher import Publisher
@@ -38,9 +39,9 @@ class _Connections:
     def __init__(self, settings: Settings) -> None:
         urls, tls = settings.broker_urls, settings.broker_tls
         nodes = {role: [parameters(url, role, tls) for url in urls] for role in _ROLES}
-        self.loop = Loop()
+        self.loop, outage = Loop(), outage_log()
         # An alarm blocks any connection that publishes, so acks and questions travel on the other.
-        self.outward, self.inward = (Link(self.loop, nodes[role], role) for role in _ROLES)
+        self.outward, self.inward = (Link(self.loop, nodes[role], role, outage) for role in _ROLES)
         self.publisher = Publisher(self.outward, Names(settings.namespace), settings.send_timeout)
         self.readers: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -86,6 +87,21 @@ class Client:
     def declare(self, topology: Topology) -> None:
         self._ask(partial(scripts.declare, topology))
         self._connections.inward.declared.add(topology)
+
+    def ensure(self, topology: Topology) -> None:
+        """Declare it only if a queue of its is missing."""
+        if not self._ask(partial(scripts.exist, topology)):
+            self.declare(topology)
+            self.loop.soon(partial(self._connections.publisher.made, topology))
+
+    def converse(self, script: Script[T]) -> T:
+        """Run a script that publishes. It does not wait out an alarm."""
+        link = self._connections.outward
+        answer = link.request(script, self.timeout)
+        while not futures.wait([answer], 0.05).done:
+            if link.blocked is not None:
+                raise link.unavailable()
+        return answer.result()
 
     def depth(self, queue: str) -> Depth | None:
         return self.depths([queue])[0]

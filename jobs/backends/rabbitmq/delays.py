@@ -10,6 +10,7 @@ import math
 from functools import cache
 from typing import TYPE_CHECKING
 
+from jobs.backends.base import Delivery
 from jobs.backends.outgoing import Outgoing
 from jobs.backends.rabbitmq.amqp import AT_LEAST_ONCE, QUORUM, Binding, Exchange, Part, Queue, Route, Topology
 from jobs.backends.rabbitmq.names import Names
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 LEVELS = 28
 TICK_MS = 125
+
+PROBE = b"jobs probe "  # How the body of a test message begins.
 
 _NOTHING = Topology()
 _OUR_HEADERS = (retry_state.HEADER, IDEMPOTENCY_HEADER)
@@ -86,8 +89,14 @@ def unpark(client: Client, names: Names) -> None:
         return
     with client.read(parked(names), wait=0.1) as reading:
         for delivery in reading:
-            headers = {name: delivery.headers[name] for name in _OUR_HEADERS if name in delivery.headers}
-            client.store(
-                Route(level(names, -1), delivery.key, _NOTHING), Outgoing(body=delivery.body, headers=headers)
-            )
+            if not delivery.body.startswith(PROBE):  # Whoever sent that has stopped waiting.
+                headers = {name: delivery.headers[name] for name in _OUR_HEADERS if name in delivery.headers}
+                route = Route(level(names, -1), _first_key(delivery), _NOTHING)
+                client.store(route, Outgoing(body=delivery.body, headers=headers))
             delivery.complete()
+
+
+def _first_key(delivery: Delivery) -> str:
+    """A policy may have replaced the key on the way. RabbitMQ notes the one that a message had in each level."""
+    noted = [key for death in delivery.headers.get("x-death", ()) for key in death.get("routing-keys", ())]
+    return next((key for key in (delivery.key, *noted) if key.count(".") >= LEVELS), delivery.key)

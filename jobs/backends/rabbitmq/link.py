@@ -11,11 +11,13 @@ from typing import Any, Generic, TypeVar
 import pika
 from pika import exceptions
 
+from jobs.backends.rabbitmq import refusals
 from jobs.backends.rabbitmq.acks import AckBatcher
 from jobs.backends.rabbitmq.amqp import Topology
 from jobs.backends.rabbitmq.connection import Connection
 from jobs.backends.rabbitmq.loop import Loop
 from jobs.core.errors import BrokerUnavailable, ConfigError, Error
+from jobs.core.logs import OutageLog
 
 log = logging.getLogger("jobs.rabbitmq")
 T = TypeVar("T")
@@ -27,29 +29,38 @@ Script = Callable[[Any], Steps[T]]
 _LONGEST_PAUSE = 1.0
 
 
+def outage_log() -> OutageLog:
+    """A process's links share one, since they go and return together."""
+    return OutageLog(log, "%s Trying again.", "RabbitMQ is back.")
+
+
 class Link:
-    def __init__(self, loop: Loop, nodes: Sequence[pika.URLParameters], role: str) -> None:
+    def __init__(self, loop: Loop, nodes: Sequence[pika.URLParameters], role: str, outage: OutageLog) -> None:
         self.loop = loop
         self.batcher = AckBatcher(loop)
         self.connection: Connection | None = None
         self.declared: set[Topology] = set()
         self.blocked: str | None = None  # The broker's reason, during an alarm.
         self.refusal: ConfigError | None = None  # Set while every node refuses the login.
+        self.closed = False
         self.version: tuple[int, ...] = ()
         self.on_change: Callable[[], None] = lambda: None
         self._nodes = nodes
         self._role = role
+        self._outage = outage
+        self._alarms = OutageLog(
+            log, "RabbitMQ is in alarm and takes no messages: %s.", "RabbitMQ's alarm is over."
+        )
         self._index = 0
         self._problems: dict[str, str] = {}
         self._failures = 0
         self._refusals = 0
         self._connecting = False
-        self._closed = False
         self._waiting: list[Callable[[Connection], None]] = []
         self._requests: set[_Request[Any]] = set()
 
     def when_open(self, action: Callable[[Connection], None]) -> None:
-        if self._closed:
+        if self.closed:
             return
         if self.connection is not None and self.connection.is_open:
             action(self.connection)
@@ -86,7 +97,7 @@ class Link:
         return BrokerUnavailable(f"RabbitMQ cannot be reached ({problems}). Check JOBS_BROKER_URL.")
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         self._waiting.clear()
         for request in list(self._requests):
             request.fail(BrokerUnavailable("The connection to RabbitMQ was closed."))
@@ -114,8 +125,7 @@ class Link:
             Connection(self._nodes[self._index], self._opened, self._failed, self._lost, self.loop.ioloop)
 
     def _opened(self, connection: Any) -> None:
-        if self._failures >= len(self._nodes):
-            log.info("Connected to RabbitMQ at %s for %s.", self._address, self._role)
+        self._outage.note(None)
         self.connection, self.refusal = connection, None
         self._connecting, self._failures, self._refusals = False, 0, 0
         self._problems.clear()
@@ -126,7 +136,7 @@ class Link:
         waiting, self._waiting = self._waiting, []
         for action in waiting:
             self.when_open(action)
-        if self._closed:
+        if self.closed:
             self.close()
 
     def _failed(self, connection: object, error: BaseException) -> None:
@@ -142,19 +152,22 @@ class Link:
             )
             for request in list(self._requests):
                 request.refused(self.refusal)
+            if self._refusals == len(self._nodes) and self._outage.problem:  # Waiting will not end this one.
+                log.warning("%s", self.refusal)
             self.on_change()
-        if self._failures == len(self._nodes) and self.refusal is None:
-            log.warning("%s Trying again.", self.unavailable())
+        elif self._failures == len(self._nodes):
+            self._outage.note(self.unavailable())
         self._index = (self._index + 1) % len(self._nodes)
         rounds, untried = divmod(self._failures, len(self._nodes))
         pause = 0 if untried else min(0.05 * 2 ** min(rounds, 8), _LONGEST_PAUSE) * random.uniform(0.5, 1)
         self.loop.later(pause, self._connect)
 
     def _lost(self, connection: object, error: BaseException) -> None:
-        if not self._closed:
-            level = logging.INFO if self._role == "publishing" else logging.WARNING
-            log.log(level, "Lost the %s connection to %s: %s.", self._role, self._address, _describe(error))
-        self.connection, self.blocked = None, None
+        if not self.closed:
+            lost = f"Lost the {self._role} connection to RabbitMQ at {self._address}: {_describe(error)}."
+            # An idle sender's connection is often dropped, and is no outage unless the next one fails.
+            log.debug("%s", lost) if self._role == "publishing" else self._outage.note(lost)
+        self.connection = self.blocked = self._alarms.problem = None
         # Lasting queues keep their bindings, which may be hundreds. Whoever misses a queue declares it again.
         self.declared -= {each for each in self.declared if each.exclusive_queues}
         self._index = (self._index + 1) % len(self._nodes)
@@ -163,8 +176,7 @@ class Link:
 
     def _alarm(self, reason: str | None) -> None:
         self.blocked = reason
-        if reason is not None:
-            log.warning("RabbitMQ is in alarm and takes no messages: %s.", reason)
+        self._alarms.note(reason)
         self.on_change()
 
 
@@ -234,8 +246,7 @@ class _Request(Generic[T]):
             self._end()
             self.future.set_result(end.value)
         except exceptions.ChannelClosedByBroker as error:
-            kind = ConfigError if error.reply_code in (403, 406) else BrokerUnavailable
-            self.fail(kind(f"RabbitMQ refused: {error.reply_text}"))
+            self.fail(refusals.of_request(error))
         except Exception as error:
             self.fail(error)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable
@@ -17,11 +16,12 @@ from pika.exceptions import ChannelClosedByBroker
 
 from jobs.backends.base import Confirmed
 from jobs.backends.outgoing import Outgoing, OutgoingLetter
-from jobs.backends.rabbitmq import delays, scripts
+from jobs.backends.rabbitmq import delays, refusals, scripts
 from jobs.backends.rabbitmq.amqp import Route, Topology
 from jobs.backends.rabbitmq.connection import PLAIN, Connection
 from jobs.backends.rabbitmq.link import Link
 from jobs.backends.rabbitmq.names import Names
+from jobs.backends.rabbitmq.probes import DelayCheck
 from jobs.core.errors import BrokerUnavailable, ConfigError, Error, InvalidJob, SendTimeout
 
 _TICK = 0.05
@@ -30,7 +30,6 @@ _QUEUE_REACHES_DISK = 1.2
 _SILENT_TICKS_BEFORE_PROBE = 20
 _FLOOD = 200
 _JSON = "application/json"
-_SIZE_LIMIT = re.compile(r"larger than (?:configured )?max size (\d+)")
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +42,7 @@ class _Pending:
     written: bool = False  # From then on it may be stored, whatever we hear.
     doubted: bool = False  # An earlier try may be stored.
     returned: bool = False
+    suspect: bool = False  # It may have cost us the channel, so it travels alone.
     finished: bool = False
 
 
@@ -60,6 +60,8 @@ class Publisher:
         self._unconfirmed: OrderedDict[int, _Pending] = OrderedDict()
         self._young: dict[Topology, list[_Pending]] = {}
         self._earlier: set[Topology] = set()  # Declared on a connection that has been lost since.
+        self._delays = DelayCheck(link, names, self._pump)
+        self._alone = False  # The last one written is a suspect.
         self._channel: Any = None
         self._sequence = 0
         self._opening = self._declaring = self._ticking = self._resting = False
@@ -77,6 +79,12 @@ class Publisher:
             except BaseException:  # Ctrl-C or a time limit must not leave later sends waiting for this call.
                 self._woken = False
                 raise
+
+    def made(self, topology: Topology) -> None:
+        """Its queues are new, so their confirms are held back until they are on disk."""
+        if topology not in self._young:
+            self._young[topology] = []
+            self._loop.later(_QUEUE_REACHES_DISK, partial(self._aged, topology))
 
     def close(self) -> None:
         self._collect()
@@ -110,16 +118,21 @@ class Publisher:
             self._link.when_open(self._open)
 
     def _write(self, pending: _Pending) -> bool:
-        """False if something has to be declared first. Later messages wait, which keeps their order."""
+        """False if something has to be declared or answered first. Later messages wait, which keeps their order."""
         message, route = pending.message, pending.route
         if pending.finished:
             return True
+        if (pending.suspect or self._alone) and self._unconfirmed:
+            return False
         if not self._has(route.needs):
             return False
         address = route.exchange, route.key
         if message.due and (delay := message.due - time.time()) > 0:
-            if not self._has(delays.topology(self._names)):
+            if not (self._has(delays.topology(self._names)) and self._delays.has_verdict()):
                 return False
+            if self._delays.refusal is not None:
+                self._refuse(pending, self._delays.refusal, pending.written)
+                return True
             address = delays.entry(self._names, delay, route.delayed_key or route.key)
         try:
             self._channel.publish(*address, message.body, _properties(message))
@@ -128,6 +141,7 @@ class Publisher:
             return True
         self._sequence += 1
         self._unconfirmed[self._sequence] = pending
+        self._alone = pending.suspect
         pending.doubted = pending.written
         pending.address, pending.written, pending.returned = address, True, False
         return True
@@ -139,7 +153,7 @@ class Publisher:
             if intact:  # Its queues have kept their bindings, which may be hundreds.
                 self._declared(topology, False, existed)
                 return
-            new = existed.exception() is None and not existed.result() and topology not in self._young
+            new = existed.exception() is None and not existed.result()
             request = self._link.request(partial(scripts.declare, topology), None)
             request.add_done_callback(partial(self._declared, topology, new))
 
@@ -155,13 +169,12 @@ class Publisher:
         if error is None:
             self._link.declared.add(topology)
             if new:
-                self._young[topology] = []
-                self._loop.later(_QUEUE_REACHES_DISK, partial(self._aged, topology))
+                self.made(topology)
         elif isinstance(error, ConfigError):
             for pending in self._waiting:
                 is_delayed = pending.message.due and topology is delays.topology(self._names)
                 if pending.route.needs is topology or is_delayed:
-                    self._finish(pending, ConfigError(*error.args))
+                    self._refuse(pending, error, pending.written)
         else:
             self._resting = True
         self._pump()
@@ -185,12 +198,11 @@ class Publisher:
         self._link.declared.clear()
         if isinstance(error, ChannelClosedByBroker):
             self._earlier.clear()  # An exchange may have been deleted.
-            limit = _SIZE_LIMIT.search(error.reply_text)
-            for pending in unconfirmed:
-                if limit and len(pending.message.body) > int(limit[1]):
-                    self._finish(pending, InvalidJob(f"RabbitMQ refused the message: {error.reply_text}"))
-                elif error.reply_code == 403 and f"'{pending.address[0]}'" in error.reply_text:
-                    self._finish(pending, ConfigError(f"RabbitMQ refused the message: {error.reply_text}"))
+            for pending in unconfirmed if refusals.is_final(error) else ():
+                guilty = refusals.concerns(error, pending.address, len(pending.message.body))
+                if guilty or len(unconfirmed) == 1:
+                    self._refuse(pending, refusals.of_message(error), pending.doubted)
+                pending.suspect = guilty is None
         self._again(unconfirmed)
 
     def _returned(self, channel: object, method: Any, properties: object, body: bytes) -> None:
@@ -224,7 +236,7 @@ class Publisher:
                 self._stored(pending) if self._young else self._finish(pending, None)
         if unrouted:
             self._again(unrouted)
-        if self._inbox:
+        if self._inbox or self._waiting:
             self._pump()
 
     def _stored(self, pending: _Pending) -> None:
@@ -291,6 +303,13 @@ class Publisher:
             elif self._silent_ticks > self._silent_ticks_before_drop:
                 self._silent_ticks = 0
                 connection.drop("it stopped answering")
+
+    def _refuse(self, pending: _Pending, error: Error, tried: bool) -> None:
+        """Each sender gets an exception of its own."""
+        if isinstance(error, InvalidJob):
+            self._finish(pending, InvalidJob(*error.args))
+        else:
+            self._finish(pending, ConfigError(f"{'An earlier try may be stored. ' if tried else ''}{error}"))
 
     @staticmethod
     def _finish(pending: _Pending, error: Error | None) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 from pika.exceptions import ChannelClosedByBroker
 
 from jobs.backends.base import Depth
-from jobs.backends.rabbitmq.amqp import Binding, Exchange, Part, Queue, Required, Topology
+from jobs.backends.rabbitmq.amqp import Binding, Exchange, Part, Queue, Required, Topology, Writable
 from jobs.backends.rabbitmq.link import Steps
+from jobs.backends.rabbitmq.refusals import LOCKED, NOT_FOUND
 from jobs.core.errors import ConfigError
 
-NOT_FOUND, LOCKED, CONFLICT = 404, 405, 406
 _DIFFERENCE = re.compile(r"inequivalent arg '(.+?)' .*: received (.+) but current is (.+)", re.DOTALL)
 
 
@@ -25,15 +25,15 @@ def declare(topology: Topology, channel: Any) -> Steps[None]:
         except ChannelClosedByBroker as error:
             if isinstance(part, Required) and error.reply_code == NOT_FOUND:
                 raise ConfigError(part.missing) from None
-            if isinstance(part, Queue | Exchange) and error.reply_code == CONFLICT:
+            if isinstance(part, Queue | Exchange) and "inequivalent arg" in error.reply_text:
                 raise ConfigError(_conflict(part, error.reply_text)) from None
             raise
 
 
 def exist(topology: Topology, channel: Any) -> Steps[bool]:
     """Whether all its lasting queues are there already."""
-    for part in topology.parts:
-        if isinstance(part, Queue) and not part.exclusive and (yield from depth(part.name, channel)) is None:
+    for queue in topology.queues:
+        if not queue.exclusive and (yield from depth(queue.name, channel)) is None:
             return False
     return True
 
@@ -95,6 +95,10 @@ def _is_missing(error: ChannelClosedByBroker) -> bool:
 def _declaration(part: Part, channel: Any) -> partial[Any]:
     if isinstance(part, Required):
         return partial(channel.exchange_declare, part.name, passive=True)
+    if isinstance(
+        part, Writable
+    ):  # Removing a binding that is not there takes that right, and changes nothing.
+        return partial(channel.exchange_unbind, part.name, part.name, ":none")
     arguments = dict(part.arguments)
     if isinstance(part, Exchange):
         return partial(channel.exchange_declare, part.name, part.kind, durable=True, arguments=arguments)

@@ -19,6 +19,7 @@ from jobs.backends.rabbitmq.amqp import (
     Required,
     Route,
     Topology,
+    Writable,
 )
 from jobs.backends.rabbitmq.names import SLOTS, Names, slot_of
 from jobs.core.queues import Broadcast, Group, WorkQueue, no_partitions
@@ -102,7 +103,11 @@ class QueueTopology:
     @cached_property
     def _plain(self) -> Topology:
         names = self._names
-        parts: list[Part] = [Exchange(names.work, "direct"), *self.dead_route.needs.parts]
+        parts: list[Part] = [
+            Exchange(names.work, "direct"),
+            Writable(names.work),
+            *self.dead_route.needs.parts,
+        ]
         for key in (self._name, f"{self._name}:urgent"):
             queue = names.queue(key)
             parts += [Queue(queue, self._arguments), Binding(names.work, queue, key)]
