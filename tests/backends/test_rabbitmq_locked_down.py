@@ -110,7 +110,9 @@ def test_each_role_works_with_the_rights_that_the_manual_gives_it(host, app):
         """,
         env={"JOBS_BROKER_URL": host.user("^$", "^$", "^$")},
     )
-    relay = app.start_cli("relay", "--database", "sqlite:///outbox.db", env={"JOBS_BROKER_URL": host.documented("Relay")})
+    relay = app.start_cli(
+        "relay", "--database", "sqlite:///outbox.db", env={"JOBS_BROKER_URL": host.documented("Relay")}
+    )
     app.wait_for("ran", 53)
     for event in ("billed", "heard"):
         assert {each["body"] for each in app.wait_for(event, 2)} == {"now", "late"}
@@ -127,6 +129,16 @@ def test_each_role_works_with_the_rights_that_the_manual_gives_it(host, app):
     app.configure(broker_url=app.env["JOBS_BROKER_URL"])
     jobs.dead.replay(queue="default")
     app.wait_for("ran", 3, n="bad")
+
+
+def test_users_with_narrow_and_wide_rights_agree_on_the_number_of_partitions(host, app):
+    narrow, wide = app.broker_url, host.user(".*", ".*", ".*")
+    for name, first, second in (("a", narrow, wide), ("b", wide, narrow)):
+        for url in (first, second):
+            backend = app.configure(broker_url=url).backend
+            backend.declare([WorkQueue(name, 2)])
+            with pytest.raises(jobs.ConfigError, match="has 2 partitions on the broker, and 3 here"):
+                backend.declare([WorkQueue(name, 3)])
 
 
 def test_a_sender_with_its_least_rights_can_be_the_first(host, app, caplog):

@@ -20,6 +20,7 @@ class Exchange:
     kind: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
     conflict: str = ""  # The way out, should it exist with other arguments.
+    fallback: Mapping[str, Any] | None = None  # Arguments that will do, if RabbitMQ refuses the others.
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,10 @@ Script = Callable[[Any], Steps[T]]
 _LONGEST_PAUSE = 1.0
 
 
+class StartOver(Exception):
+    """A script that has lost its channel raises it, with the script to run on a new one."""
+
+
 def outage_log() -> OutageLog:
     """A process's links share one, since they go and return together."""
     return OutageLog(log, "%s Trying again.", "RabbitMQ is back.")
@@ -245,6 +249,9 @@ class _Request(Generic[T]):
         except StopIteration as end:
             self._end()
             self.future.set_result(end.value)
+        except StartOver as again:
+            (self._script,) = again.args
+            self._link.when_open(self._open)
         except exceptions.ChannelClosedByBroker as error:
             self.fail(refusals.of_request(error))
         except Exception as error:

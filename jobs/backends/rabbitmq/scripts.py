@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from pika.exceptions import ChannelClosedByBroker
 
 from jobs.backends.base import Depth
 from jobs.backends.rabbitmq.amqp import Binding, Exchange, Part, Queue, Required, Topology, Writable
-from jobs.backends.rabbitmq.link import Steps
+from jobs.backends.rabbitmq.link import StartOver, Steps
 from jobs.backends.rabbitmq.refusals import LOCKED, NOT_FOUND
 from jobs.core.errors import ConfigError
 
@@ -23,6 +24,10 @@ def declare(topology: Topology, channel: Any) -> Steps[None]:
         try:
             yield _declaration(part, channel)
         except ChannelClosedByBroker as error:
+            if isinstance(part, Exchange) and part.fallback:
+                other = replace(part, arguments=part.fallback, fallback=None)
+                parts = tuple(other if each is part else each for each in topology.parts)
+                raise StartOver(partial(declare, Topology(parts))) from None
             if isinstance(part, Required) and error.reply_code == NOT_FOUND:
                 raise ConfigError(part.missing) from None
             if isinstance(part, Queue | Exchange) and "inequivalent arg" in error.reply_text:
@@ -95,9 +100,7 @@ def _is_missing(error: ChannelClosedByBroker) -> bool:
 def _declaration(part: Part, channel: Any) -> partial[Any]:
     if isinstance(part, Required):
         return partial(channel.exchange_declare, part.name, passive=True)
-    if isinstance(
-        part, Writable
-    ):  # Removing a binding that is not there takes that right, and changes nothing.
+    if isinstance(part, Writable):  # Removing an absent binding takes that right, and changes nothing.
         return partial(channel.exchange_unbind, part.name, part.name, ":none")
     arguments = dict(part.arguments)
     if isinstance(part, Exchange):
@@ -114,7 +117,7 @@ def _declaration(part: Part, channel: Any) -> partial[Any]:
 def _conflict(part: Queue | Exchange, reply: str) -> str:
     kind, found = type(part).__name__.lower(), _DIFFERENCE.search(reply)
     if isinstance(part, Exchange) and part.conflict and found:
-        return part.conflict.format(current=re.sub(r"\D", "", found[3]))
+        return part.conflict.format(current=re.sub(r"\D", "", found[3].rpartition("=")[2]))
     difference = f"its {found[1]} is {found[3]}, and we need {found[2]}" if found else reply
     return (
         f"The {kind} {part.name!r} exists with other arguments: {difference}. Nothing was deleted. "

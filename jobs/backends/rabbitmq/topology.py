@@ -72,6 +72,7 @@ class QueueTopology:
         """Exchanges that route nothing. The first records the count, and the second that all is bound.
 
         RabbitMQ compares `alternate-exchange` when an exchange is declared again, so it refuses another count.
+        To make the marker takes a right to that name, so a user who has none names one inside the namespace.
         """
         prefix = self._names.queue(self._name)
         conflict = (
@@ -79,9 +80,10 @@ class QueueTopology:
             "A change would break the order of waiting jobs. Use a new queue name, or stop the senders, let the "
             "queue run empty, stop the workers and run: jobsctl declare --repartition MODULE"
         )
-        count = {"alternate-exchange": f"partitions={self._partitions}"}
+        count = f"partitions={self._partitions}"
+        usual, inside = ({"alternate-exchange": name} for name in (count, self._names.own(count)))
         bound = Exchange(f"{prefix}:bound", "fanout")
-        return Exchange(f"{prefix}:partitions", "fanout", count, conflict), bound
+        return Exchange(f"{prefix}:partitions", "fanout", usual, conflict, inside), bound
 
     def _route(self, suffix: str) -> Route:
         if isinstance(self._queue, Broadcast):  # A replay, for every process that there is.
