@@ -249,6 +249,10 @@ class Backend(ABC):
         """The broker's reason, while it takes no messages."""
         return None
 
+    def own_backlog(self, queue: WorkQueue) -> int | None:
+        """The ready copies of a broadcast in this process's private queue, or None if that is unknown."""
+        return None
+
     def deploys(self) -> dict[str, list[Deploy]]:
         """What has subscribed through each queue, with the most recently declared at the end."""
         return {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from jobs.app import loader
-from jobs.inspection.control import cancel, id_of, lookup, pause, resume
+from jobs.inspection.control import cancel_and_report, id_of, pause, resume
 from jobs.inspection.depths import find_queue
 
 
@@ -15,12 +15,7 @@ def cancel_command(ids: tuple[str, ...]) -> None:
     """Cancel jobs by their IDS. A waiting job is dropped when its turn comes, and a running one is interrupted."""
     loader.load(discover=False)
     for message_id in [id_of(each) for each in ids]:
-        status = lookup(message_id)
-        if status is not None and status.state in ("done", "skipped", "dead"):
-            click.echo(f"{message_id} has ended already: it is {status.state}.")
-        else:
-            cancel(message_id)
-            click.echo(f"Cancelled {message_id}, unless it has ended already.")
+        click.echo(cancel_and_report(message_id))
 
 
 @click.command("pause")

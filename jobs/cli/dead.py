@@ -14,11 +14,11 @@ import click
 from jobs import dead
 from jobs.app import loader
 from jobs.cli.terminal import console, echo_json, one_line, progress_shown, table
-from jobs.cli.values import json_array, json_object
 from jobs.core.durations import format_duration
-from jobs.core.errors import ConfigError
+from jobs.core.errors import ConfigError, InvalidJob
 from jobs.core.logs import printable
 from jobs.core.text import plural
+from jobs.dead import numbers
 from jobs.dead.selection import Selection
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,6 +33,7 @@ _FILTERS = [
     click.option("--error-group", "group", metavar="KEY", help="Only this group of `list --by-error`."),
     click.option("--older-than", metavar="DURATION", help="Only letters that died longer ago, such as 2d."),
     click.option("--newer-than", metavar="DURATION", help="Only letters that died since, such as 30m."),
+    click.option("--version", metavar="VERSION", help="Only this version of a letter, as `show` gave it."),
 ]
 _ACTING = [
     click.option("--all", "everything", is_flag=True, help="Every letter."),
@@ -48,6 +49,16 @@ def _taking(options: list[Any]) -> Callable[[F], F]:
         return function
 
     return decorate
+
+
+def _typed(kind: type) -> Callable[[str], Any]:
+    def json_text(text: str) -> Any:
+        try:
+            return numbers.parse(text, kind, "These")
+        except InvalidJob as error:
+            raise click.BadParameter(str(error)) from None
+
+    return json_text
 
 
 @click.group("dead")
@@ -93,17 +104,22 @@ def show(letter_id: str, queue: str | None, as_json: bool) -> None:
         echo_json(letter.as_dict())
     else:
         _print_letter(letter)
+        for earlier in reversed(letter.earlier):
+            click.echo("\nBefore it was changed:")
+            _print_letter(earlier)
 
 
 @command.command()
 @_taking(_FILTERS + _ACTING)
-@click.option("--args", metavar="JSON", type=json_array, help="New positional arguments: an array.")
-@click.option("--kwargs", metavar="JSON", type=json_object, help="New keyword arguments: an object.")
+@click.option("--args", metavar="JSON", type=_typed(list), help="New positional arguments: an array.")
+@click.option("--kwargs", metavar="JSON", type=_typed(dict), help="New keyword arguments: an object.")
+@click.option("--to-actor", metavar="NAME", help="Give the jobs to this actor.")
+@click.option("--to-queue", metavar="NAME", help="Send the jobs to this queue.")
 @click.option("--rate", metavar="RATE", help="No faster than this, such as 50/s.")
 def replay(ids: Ids, everything: bool, yes: bool, dry_run: bool, **options: Any) -> None:
     """Send letters back to their queues, with their attempts reset."""
-    changes = {name: options.pop(name) for name in ("args", "kwargs", "rate")}
-    chosen = _agree("Replay", ids, options, everything, ask=not (yes or dry_run or ids))
+    changes = {name: options.pop(name) for name in ("args", "kwargs", "to_actor", "to_queue", "rate")}
+    chosen, options = _agree("Replay", ids, options, everything, ask=not (yes or dry_run or ids))
     with progress_shown("Replaying") as progress:
         report = dead.replay(chosen, all=everything, dry_run=dry_run, progress=progress, **changes, **options)
     _tell("Would replay" if dry_run else "Replayed", report)
@@ -113,7 +129,7 @@ def replay(ids: Ids, everything: bool, yes: bool, dry_run: bool, **options: Any)
 @_taking(_FILTERS + _ACTING)
 def discard(ids: Ids, everything: bool, yes: bool, dry_run: bool, **filters: Any) -> None:
     """Delete letters for good."""
-    chosen = _agree("Discard", ids, filters, everything, ask=not (yes or dry_run))
+    chosen, filters = _agree("Discard", ids, filters, everything, ask=not (yes or dry_run))
     with progress_shown("Discarding") as progress:
         report = dead.discard(chosen, all=everything, dry_run=dry_run, progress=progress, **filters)
     _tell("Would discard" if dry_run else "Discarded", report)
@@ -138,26 +154,28 @@ def _selection(ids: Ids, filters: Any) -> Selection:
         raise click.UsageError(str(error)) from None
 
 
-def _agree(verb: str, ids: Ids, filters: Any, everything: bool, *, ask: bool) -> Ids:
-    """The ids to act on. A yes covers the letters that were counted, and none that die meanwhile."""
+def _agree(verb: str, ids: Ids, filters: Any, everything: bool, *, ask: bool) -> tuple[Ids, Any]:
+    """The ids and filters to act on. A yes covers the very letters that were counted, and no later ones."""
     if _selection(ids, filters).everything and not everything:
         raise click.UsageError("Say which letters: give ids, a filter such as --queue, or --all.")
     if not ask:
-        return ids
+        return ids, filters
     with progress_shown("Counting") as progress:
-        found = [letter.id for letter in dead.scan(ids, progress=progress, **filters)]
+        found = [(letter.id, letter.version) for letter in dead.scan(ids, progress=progress, **filters)]
     if not found:
-        return ids or ()
+        return ids or (), filters | {"version": filters["version"] or []}
     try:
         click.confirm(f"{verb} {plural(len(found), 'dead letter')}?", abort=True, err=True)
     except click.Abort:
         raise click.ClickException("Nothing was changed. In a script, pass --yes.") from None
-    return ids or tuple(found)
+    counted, versions = zip(*found, strict=True)
+    return ids or counted, filters | {"version": versions}
 
 
 def _tell(did: str, report: dead.Report) -> None:
     click.echo(f"{did} {plural(report.count, 'dead letter')}.")
     problems = [f"There is no dead letter {each!r}." for each in report.missing]
+    problems += [f"{each} has changed since you saw it, and stays." for each in report.changed]
     problems += [f"{each} stays: {why}" for each, why in report.skipped.items()]
     for problem in problems[:_ROWS]:
         click.echo(one_line(problem, 500), err=True)
@@ -195,6 +213,7 @@ def _print_letter(letter: dead.Letter) -> None:
     died = datetime.fromtimestamp(letter.died_at, UTC)
     fields = {
         "Id": letter.id,
+        "Version": letter.version,
         "Queue": letter.queue,
         "Actor": letter.actor,
         "Topic": letter.topic,

@@ -73,12 +73,12 @@ def _page(look: Snapshot | str) -> RenderableType:
 
 
 def _queue_row(queue: QueueStatus) -> list[str]:
-    counts = ["?" if n is None else f"{n:,}" for n in (queue.ready, queue.running, queue.dead)]
+    counts = ["?" if n is None else f"{n:,}" for n in (queue.shown_ready, queue.running, queue.dead)]
     rates = [queue.produced_rate, queue.delivered_rate, queue.error_rate]
     return [
         queue.name,
         *counts,
-        "?" if queue.wait is None else format_duration(queue.wait),
+        "?" if queue.shown_wait is None else format_duration(queue.shown_wait),
         *("?" if rate is None else f"{rate:,.{1 if 0 < rate < 10 else 0}f}" for rate in rates),
         ", ".join(_notes(queue)),
     ]
@@ -87,8 +87,8 @@ def _queue_row(queue: QueueStatus) -> list[str]:
 def _notes(queue: QueueStatus) -> Iterator[str]:
     if queue.paused:
         yield "paused"
-    if queue.workers == 0 and not queue.consumers:
-        yield "no worker"
+    if queue.workers == 0:
+        yield "no heartbeat" if queue.consumers else "no worker"
     if queue.prefetched:
         yield f"{queue.prefetched:,} prefetched"
     if queue.throttled:

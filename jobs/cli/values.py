@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+from decimal import Decimal
 from typing import Any
 
 import click
@@ -46,6 +48,16 @@ def json_object(value: str) -> Any:
 
 def json_value(value: str, kind: Any = Any) -> Any:
     try:
-        return msgspec.json.decode(value.lstrip("\ufeff"), type=kind)
+        return msgspec.json.Decoder(kind, float_hook=_float).decode(value.lstrip("\ufeff"))
     except (ValueError, RecursionError) as error:
         raise click.BadParameter(f"{value!r:.80} is not the JSON that is needed here: {error}") from None
+
+
+def _float(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError("Number out of range")
+    if Decimal(repr(number)) != Decimal(text):
+        click.echo(
+            f"Warning: {text:.80} is rounded to {number!r}. For a Decimal, put it in quotes.", err=True
+        )
+    return number

@@ -142,6 +142,11 @@ class Signature:
                 ) from error
         return _split(values, len(args), kwargs)
 
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        """Those that a job may fill."""
+        return self._without_supplied().parameters
+
     @cached_property
     def annotations(self) -> dict[str, Any]:
         """A parameter whose type exists only for type checkers takes plain JSON values."""

@@ -6,6 +6,8 @@ from typing import Literal
 
 import msgspec
 
+from jobs.core.queues import BROADCAST
+
 
 class RunningJob(msgspec.Struct, frozen=True):
     id: str
@@ -30,7 +32,7 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     busy: int
     tasks: int = 0  # How many async jobs it may run at once.
     busy_tasks: int = 0
-    connected: bool = True  # To RabbitMQ.
+    connected: bool = True  # To the broker.
     draining: bool = False
     memory: int = 0
     queues: list[str] = []
@@ -38,9 +40,10 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     paused: list[str] = []
     running: dict[str, int] = {}
     prefetched: dict[str, int] = {}
+    backlogs: dict[str, int] = {}  # The ready copies in its own queue of each broadcast.
     finished: dict[str, int] = {}  # Attempts since it started, by queue.
     jobs: list[RunningJob] = []  # The oldest first, and at most a hundred.
-    alarm: str | None = None  # RabbitMQ's reason, while it blocks what this process publishes.
+    alarm: str | None = None  # The broker's reason, while it blocks what this process publishes.
 
 
 class QueueStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,16 +58,30 @@ class QueueStatus(msgspec.Struct, frozen=True, kw_only=True):
     running: int | None = None
     prefetched: int | None = None
     throttled: int | None = None
+    waiting: int | None = None  # Ready, prefetched and throttled jobs, and a broadcast's copies.
     paused: bool | None = None
     limited: bool | None = None
     workers: int | None = None
     finished: int | None = None
     run_seconds: float | None = None
     outcomes: dict[str, int] | None = None
+    cancelled: int | None = None
     wait: float | None = None
     produced_rate: float | None = None
     delivered_rate: float | None = None
     error_rate: float | None = None
+
+    @property
+    def shown_ready(self) -> int | None:
+        """For people. The broker cannot count a broadcast, whose copies wait at each worker."""
+        if not self.name.startswith(BROADCAST):
+            return self.ready
+        return None if self.waiting is None else self.waiting - (self.prefetched or 0) - (self.throttled or 0)
+
+    @property
+    def shown_wait(self) -> float | None:
+        """For people. `wait` leaves out the time for which a guard has held a job back."""
+        return None if self.throttled else self.wait
 
 
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import msgspec
 from flask import Response
@@ -16,6 +15,8 @@ from jobs import dead
 from jobs.core import background
 from jobs.core.errors import Error, InvalidJob
 from jobs.dashboard.summary import Summary
+from jobs.dead import numbers
+from jobs.inspection.control import cancel_and_report
 
 log = logging.getLogger("jobs.dashboard")
 
@@ -34,10 +35,12 @@ class QueueOrder(Order, frozen=True):
 
 class JobOrder(Order, frozen=True):
     id: Name
+    attempt: int | None = None  # The one that was on the screen.
 
 
 class LetterOrder(QueueOrder, frozen=True):
     id: Name
+    version: Name | None = None  # The one that was on the screen.
 
 
 class ReplayOrder(LetterOrder, frozen=True):
@@ -76,58 +79,60 @@ class Actions:
         return f"Resumed {order.queue}."
 
     def cancel(self, order: JobOrder, _: Progress) -> str:
-        jobs.cancel(order.id)
-        return f"Cancelled job {order.id}."
+        return cancel_and_report(order.id, order.attempt)
 
     def replay(self, order: ReplayOrder, progress: Progress) -> str:
-        args = _parse(order.args, list, "The arguments")
-        kwargs = _parse(order.kwargs, dict, "The keyword arguments")
-        return self._act(dead.replay, order.queue, [order.id], args=args, kwargs=kwargs, progress=progress)
+        changes = {
+            "args": self._typed(order, "args", list, "The arguments"),
+            "kwargs": self._typed(order, "kwargs", dict, "The keyword arguments"),
+        }
+        return self._act(
+            dead.replay, order.queue, [order.id], version=order.version, progress=progress, **changes
+        )
 
     def discard(self, order: LetterOrder, progress: Progress) -> str:
-        return self._act(dead.discard, order.queue, [order.id], progress=progress)
+        return self._act(dead.discard, order.queue, [order.id], version=order.version, progress=progress)
 
     def replay_group(self, order: GroupOrder, progress: Progress) -> str:
-        return self._act(dead.replay, order.queue, self._ids(order), group=order.group, progress=progress)
+        return self._act_on_group(dead.replay, order, progress)
 
     def discard_group(self, order: GroupOrder, progress: Progress) -> str:
-        return self._act(dead.discard, order.queue, self._ids(order), group=order.group, progress=progress)
+        return self._act_on_group(dead.discard, order, progress)
 
-    def _ids(self, order: GroupOrder) -> list[str]:
-        ids = self._summary.ids(order.queue, order.group, order.q, order.until)
-        if not ids:
+    def _typed(self, order: ReplayOrder, field: str, kind: type, what: str) -> Any:
+        text = getattr(order, field)
+        if text is None:
+            return None
+        if text.strip():
+            return numbers.parse(text, kind, what)
+        if getattr(self._summary.letter(order.queue, order.id), field, None):
+            raise InvalidJob(f"{what} are empty. To replay the job with none, write {kind()}.")
+        return kind()
+
+    def _act_on_group(self, action: Callable[..., dead.Report], order: GroupOrder, progress: Progress) -> str:
+        entries = self._summary.entries(order.queue, order.group, order.q, order.until)
+        if not entries:
             raise Error("These letters are no longer there. Someone else may have dealt with them.")
-        if len(ids) > order.count:
-            raise Error(f"The group has {len(ids):,} letters, not {order.count:,}. Nothing was done.")
-        return ids
+        if len(entries) > order.count:
+            raise Error(f"The group has {len(entries):,} letters, not {order.count:,}. Nothing was done.")
+        ids, versions = [each.id for each in entries], [each.version for each in entries]
+        return self._act(action, order.queue, ids, version=versions, progress=progress)
 
     def _act(self, action: Callable[..., dead.Report], queue: str, ids: list[str], **options: Any) -> str:
         report = self._summary.change(queue, ids, lambda: action(ids, queue=queue, **options))
+        if report.changed == ids[:1] == ids:
+            raise Error("This letter has changed since you saw it. Nothing was done.")
         verb = "Replayed" if action is dead.replay else "Discarded"
         sentences = [f"{verb} {report.count:,} dead letter{'s' * (report.count != 1)} of {queue}."]
         if report.missing:
             sentences.append(f"{len(report.missing):,} had already gone.")
+        if report.changed:
+            sentences.append(f"{len(report.changed):,} had changed since you saw them, and stayed.")
         if report.skipped:
             sentences.append(f"{len(report.skipped):,} stayed: {next(iter(report.skipped.values()))}")
         if not report.count:
             raise Error(" ".join(sentences))
         return " ".join(sentences)
-
-
-def _parse(text: str | None, kind: type, what: str) -> Any:
-    if text is None:
-        return None
-    try:
-        value = json.loads(text.strip().lstrip("\ufeff") or json.dumps(kind()), parse_constant=_refuse)
-    except (ValueError, RecursionError) as error:
-        raise InvalidJob(f"{what} are not valid JSON: {error}.") from None
-    if not isinstance(value, kind):
-        raise InvalidJob(f"{what} must be a JSON {'array, [...]' if kind is list else 'object, {...}'}.")
-    return value
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"it has no {constant}")
 
 
 def perform(action: Callable[[Progress], str]) -> Response:

@@ -80,6 +80,7 @@ def _serve_page(app: Flask, sampler: Sampler, features: dict[str, bool]) -> None
         sampler.refresher.look()
         broker, token = get_broker(), security.token_of(request)
         drawn = {"entrances": broker.backend.entrances(), "entrances_title": broker.backend.entrances_title}
+        drawn |= {"broker": broker.backend.name}
         settings = features | drawn | {"namespace": broker.settings.namespace, "token": token}
         parts = {"assets": f"assets/{version}", "stylesheets": _STYLESHEETS, "modules": modules}
         response = make_response(render_template("page.html", settings=settings, **parts))
@@ -148,7 +149,8 @@ def _parameter(name: str) -> str | None:
 
 
 def _in_full(letter: Letter) -> dict[str, Any]:
-    story = msgspec.structs.asdict(letter) | {"topic": letter.topic}
+    story = msgspec.structs.asdict(letter) | {"topic": letter.topic, "version": letter.version}
+    story["earlier"] = list(map(_in_full, letter.earlier))
     if letter.args is None:
         body = shorten(letter.body.decode(errors="backslashreplace"), _LONGEST_EDITABLE)
         return story | {"body": body or "(empty)", "editable": False}

@@ -17,6 +17,7 @@ _PREVIEW = 200
 
 class Entry(msgspec.Struct, frozen=True, gc=False):
     id: str
+    version: str
     died_at: float
     text: str
     frames: str  # One string for all letters that took the same way through the code.
@@ -41,9 +42,8 @@ class DeadIndex:
         story = (letter.id, letter.actor, letter.queue, letter.reason, letter.error, letter.idempotency_key)
         text = "\n".join([*filter(None, story), _arguments(letter)[:SEARCHED]]).casefold()
         frames = "\n".join(line for line in letter.traceback.splitlines() if line.startswith(" ")).casefold()
-        entry = Entry(
-            letter.id, letter.died_at, text, self._frames.setdefault(frames, frames), self._size, len(packed)
-        )
+        frames = self._frames.setdefault(frames, frames)
+        entry = Entry(letter.id, letter.version, letter.died_at, text, frames, self._size, len(packed))
         self._size += len(packed)
         key = letter.group
         if key not in self._groups:

@@ -43,10 +43,15 @@ def send(pattern: str, number: int) -> None:
         jobs.publish(_TOPICS[pattern], {"number": number})
 
 
-def empty(pattern: str) -> None:
-    broker = get_broker()
-    for queue in QUEUES[pattern] if pattern != "broadcast" else []:
-        broker.backend.purge(queue_named(queue))
+def empty(pattern: str) -> bool:
+    """False while there is a consumer: another program's, or one of ours whose jobs are yet to come back."""
+    backend = get_broker().backend
+    queues = [queue_named(name) for name in QUEUES[pattern] if pattern != "broadcast"]
+    if any(depth and depth.consumers for depth in backend.depths(queues)):
+        return False
+    for queue in queues:
+        backend.purge(queue)
+    return True
 
 
 def environment() -> dict[str, str]:

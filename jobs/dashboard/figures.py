@@ -1,4 +1,7 @@
-"""What the page shows of a snapshot: each queue's pattern and state, the rates, and the totals."""
+"""What the page shows of a snapshot: each queue's pattern and state, the rates, and the totals.
+
+None is unknown, and so is whatever is worked out from it.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,22 @@ import msgspec
 
 from jobs.core.queues import BROADCAST, GROUP
 from jobs.inspection import QueueStatus, Snapshot, Worker
+from jobs.inspection.diagnosis import is_backed_up
+from jobs.inspection.snapshots import LATE
 
-BACKED_UP_SECONDS = 10
-_FEW_JOBS = 10
 _RATES = ("produced_rate", "delivered_rate", "error_rate")
+_SUMMED = (
+    "ready",
+    "running",
+    "prefetched",
+    "throttled",
+    "waiting",
+    "dead",
+    "delivered",
+    "cancelled",
+    *_RATES,
+)
+_JUST_STARTED = 10
 
 Row = dict[str, Any]
 
@@ -22,15 +37,22 @@ def kind_of(queue: str) -> str:
 
 
 def state_of(queue: QueueStatus) -> str:
+    if queue.paused is None:
+        return "unknown"
     if queue.paused:
         return "paused"
-    if not queue.ready:
-        return "flowing" if queue.running or queue.delivered_rate else "idle"
-    if not queue.consumers and not queue.workers:
+    if queue.ready and not queue.consumers and not queue.workers:
         return "unserved"
-    waits_long = (queue.wait or 0) >= BACKED_UP_SECONDS
-    drains_slowly = queue.ready >= max((queue.delivered_rate or 0) * BACKED_UP_SECONDS, _FEW_JOBS)
-    return "backed_up" if waits_long or drains_slowly else "flowing"
+    backed_up = is_backed_up(queue)
+    if backed_up:
+        return "backed_up"
+    if queue.throttled:
+        return "throttled"
+    if backed_up is None:
+        return "unknown"
+    if queue.waiting or queue.running or queue.delivered_rate:
+        return "flowing"
+    return "unknown" if queue.delivered_rate is None else "idle"
 
 
 def delivered(queue: QueueStatus) -> int | None:
@@ -38,63 +60,67 @@ def delivered(queue: QueueStatus) -> int | None:
 
 
 def queue_rows(snapshot: Snapshot, earlier: Snapshot, patterns: Mapping[str, list[str]]) -> list[Row]:
-    before = {queue.name: queue.outcomes for queue in earlier.queues}
+    before = {queue.name: queue for queue in earlier.queues}
+
+    def dead_rate(now: QueueStatus, then: QueueStatus | None) -> float | None:
+        if not (then and then.outcomes and now.outcomes) or None in (then.error_rate, now.error_rate):
+            return None
+        return _rate(now.outcomes["dead"] - then.outcomes["dead"], snapshot.at - earlier.at)
 
     def row(queue: QueueStatus) -> Row:
         return msgspec.structs.asdict(queue) | {
             "kind": kind_of(queue.name),
             "state": state_of(queue),
             "patterns": patterns.get(queue.name, []),
+            "ready": queue.shown_ready,
+            "wait": queue.shown_wait,
             "delivered": delivered(queue),
-            "dead_rate": _rate(
-                "dead", queue.outcomes or {}, before.get(queue.name), snapshot.at - earlier.at
-            ),
+            "dead_rate": dead_rate(queue, before.get(queue.name)),
         }
 
     return [row(queue) for queue in sorted(snapshot.queues, key=lambda queue: queue.name)]
 
 
 def unknown(row: Row) -> Row:
-    """A queue while RabbitMQ cannot be reached: its name is still known, and its figures are not."""
-    kept = {name: row[name] for name in ("name", "kind", "patterns", "paused")}
+    """A queue while the broker cannot be reached: its name is still known, and its figures are not."""
+    kept = {name: row[name] for name in ("name", "kind", "patterns")}
     return dict.fromkeys(row) | kept | {"state": "unknown", "partitions": [], "hot_partitions": []}
 
 
-def worker_rows(workers: Sequence[Worker], earlier: Sequence[Worker]) -> list[Row]:
+def worker_rows(workers: Sequence[Worker], earlier: Sequence[Worker], now: float) -> list[Row]:
     before = {worker.id: worker for worker in earlier}
 
     def row(worker: Worker) -> Row:
-        then = before.get(worker.id)
-        finished, span = (
-            (then.finished, worker.seen_at - then.seen_at)
-            if then
-            else ({}, worker.seen_at - worker.started_at)
-        )
-        rates = {queue: _rate(queue, worker.finished, finished, span) for queue in worker.finished}
-        return msgspec.structs.asdict(worker) | {"rates": rates, "rate": sum(rates.values())}
+        then, age = before.get(worker.id), worker.seen_at - worker.started_at
+        late = now - worker.seen_at > LATE
+        finished, span = (then.finished, worker.seen_at - then.seen_at) if then else ({}, age)
+        known = not late and span > 0 and (then is not None or age < _JUST_STARTED)
+        rates = {
+            queue: _rate(worker.finished.get(queue, 0) - finished.get(queue, 0), span) if known else None
+            for queue in worker.queues
+        }
+        return msgspec.structs.asdict(worker) | {"rates": rates, "rate": total(rates.values()), "late": late}
 
     return [row(worker) for worker in sorted(workers, key=lambda worker: (worker.host, worker.pid))]
 
 
 def totals(rows: Sequence[Row], snapshot: Snapshot | None) -> Row:
-    names = ("ready", "running", "prefetched", "dead", "delivered", *_RATES)
     if snapshot is None:
-        return dict.fromkeys((*names, "delayed", "produced"))
-    sums = {name: _sum(row[name] for row in rows) for name in names}
+        return dict.fromkeys((*_SUMMED, "delayed", "produced"))
+    sums = {name: total(row[name] for row in rows) for name in _SUMMED}
     # Senders never touch Redis. But every job is somewhere, so what was produced is the sum of all places.
-    places = [sums[name] for name in ("delivered", "ready", "running", "prefetched")]
-    produced = None if None in places else _sum([*places, snapshot.delayed, snapshot.parked])
-    return sums | {"delayed": snapshot.delayed, "produced": produced}
+    places = [sums[name] for name in ("delivered", "cancelled", "ready", "running", "prefetched")]
+    return sums | {
+        "delayed": snapshot.delayed,
+        "produced": total([*places, snapshot.delayed, snapshot.parked]),
+    }
 
 
-def _sum(values: Iterable[float | None]) -> float | None:
-    """Unknown only if there are values, and all are."""
+def total(values: Iterable[float | None]) -> float | None:
+    """Unknown if any part is."""
     given = list(values)
-    known = [value for value in given if value is not None]
-    return None if given and not known else sum(known)
+    return None if None in given else sum(filter(None, given))
 
 
-def _rate(key: str, now: Mapping[str, int], before: Mapping[str, int] | None, span: float) -> float:
-    if before is None or span <= 0:
-        return 0.0
-    return max(now.get(key, 0) - before.get(key, 0), 0) / span
+def _rate(gained: int, span: float) -> float | None:
+    return None if span <= 0 or gained < 0 else gained / span

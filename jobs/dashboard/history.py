@@ -35,7 +35,7 @@ def _read(queue: str | None, actor: str | None, _moment: float) -> dict[str, Any
 
 
 def _figures(period: inspection.Period) -> dict[str, Any]:
-    plain = ("start", "seconds", "done", "retried", "deferred", "dead", "depth")
+    plain = ("start", "seconds", "done", "retried", "deferred", "dead", "cancelled", "depth")
     times = {"run": _quantiles(period.run), "wait": _quantiles(period.wait)}
     return {name: getattr(period, name) for name in plain} | times
 

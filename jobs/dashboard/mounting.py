@@ -44,6 +44,9 @@ def django_urls(*, login: Login | None = None, read_only: bool = False, name: st
     from django.urls import include, path
     from django.views.decorators.csrf import csrf_exempt
 
+    from jobs.dashboard import django_checks
+
+    staff_only = login is None
     login = staff_member_required if login is None else login
     dashboard = _create(login, read_only)
 
@@ -54,8 +57,10 @@ def django_urls(*, login: Login | None = None, read_only: bool = False, name: st
         kind = StreamingHttpResponse if answer.content_length is None else HttpResponse
         return kind(answer.response, status=answer.status_code, headers=dict(answer.headers))
 
-    view = csrf_exempt(login(jobs_dashboard))  # The dashboard checks its own token.
-    return include(([path("", view, name="page"), path("<path:rest>", view)], name))
+    guarded = django_checks.explaining(login(jobs_dashboard)) if staff_only else login(jobs_dashboard)
+    view = csrf_exempt(guarded)  # The dashboard checks its own token.
+    page = path("", view, name="page")
+    return include(([django_checks.checking(page) if staff_only else page, path("<path:rest>", view)], name))
 
 
 def _create(login: object, read_only: bool) -> flask.Flask:

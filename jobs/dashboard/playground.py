@@ -7,6 +7,9 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,7 +17,8 @@ import msgspec
 
 import jobs
 from jobs import inspection
-from jobs.core.errors import Error
+from jobs.core import background
+from jobs.core.errors import OUTAGES, Error
 from jobs.dashboard import demo_actors, figures
 from jobs.dashboard.actions import Order, Progress
 from jobs.dev.process import Server
@@ -22,6 +26,8 @@ from jobs.dev.programs import SetupError
 
 LIMITS = {"rate": 200, "consumers": 6}
 _TICK = 0.05
+_EMPTYING_WAIT = 3.0
+_EMPTYING_TRIES = 240  # Two minutes, in which the broker notices a consumer that has gone.
 
 
 class Plan(Order, frozen=True):
@@ -55,9 +61,10 @@ class Playground:
         self._running = False  # It stays true while one pattern's consumers make way for another's.
         self._consumers: list[_Consumer] = []
         self._pids: list[int] = []
-        self._producer: threading.Thread | None = None
+        self._producer: Future[None] | None = None
         self._stopping = threading.Event()
-        self._sent = self._delivered_before = 0
+        self._sent = 0
+        self._delivered_before: float | None = 0
         self._error: str | None = None
 
     def by_path(self) -> dict[str, tuple[type[Order], Callable[[Any, Progress], str]]]:
@@ -79,28 +86,31 @@ class Playground:
     def start(self, plan: Plan, _: Progress) -> str:
         """Start, or change what is running."""
         with self._lock:
-            if plan.pattern != self._plan.pattern:
-                self._stop()
-            if not self._consumers:
-                queues = inspection.snapshot(demo_actors.QUEUES[plan.pattern]).queues
-                self._sent, self._delivered_before = 0, sum(figures.delivered(each) or 0 for each in queues)
-            self._plan, self._running = plan, True
+            before, self._plan = self._plan, plan
             try:
+                if plan.pattern != before.pattern:
+                    self._stop(before.pattern)
+                if not self._consumers:
+                    queues = inspection.snapshot(demo_actors.QUEUES[plan.pattern]).queues
+                    self._sent, self._delivered_before = 0, figures.total(map(figures.delivered, queues))
+                self._running = True
                 self._resize(plan.consumers)
-            except SetupError as error:
+            except (SetupError, Error) as error:
                 self._running = False
-                self._stop()
-                raise Error(f"A consumer did not start. {error}") from error
+                self._stop(plan.pattern)
+                raise Error(f"The playground did not start. {error}") from error
             if self._producer is None:
-                self._producer = threading.Thread(target=self._produce, name="playground", daemon=True)
-                self._producer.start()
+                self._stopping = threading.Event()
+                self._producer = background.start("playground", partial(self._produce, self._stopping))
         return f"Sending {plan.rate} a second to {plan.consumers} consumer{'s' * (plan.consumers != 1)}."
 
     def stop(self, _order: Order, _: Progress) -> str:
         with self._lock:
             self._running = False
-            self._stop()
-        return "Stopped the playground, and emptied its queues."
+            emptying = self._stop(self._plan.pattern)
+        if wait([emptying], _EMPTYING_WAIT).done:
+            return "Stopped the playground, and emptied its queues."
+        return "Stopped the playground. Its queues are emptied once the broker answers and they have no consumer."
 
     def close(self) -> None:
         self._stopping.set()
@@ -108,36 +118,43 @@ class Playground:
             consumer.kill()
         self._directory.cleanup()
 
-    def _stop(self) -> None:
+    def _stop(self, pattern: str) -> Future[None]:
+        """It needs no broker. What does, goes on in the background."""
         self._stopping.set()
-        if self._producer:
-            self._producer.join()
-        self._producer, self._error = None, None
-        self._stopping.clear()
-        if self._consumers:
-            self._resize(0)
-            demo_actors.empty(self._plan.pattern)
+        producer, self._producer, self._error = self._producer, None, None
+        self._resize(0)
+        return background.start("playground", partial(self._empty, pattern, producer))
+
+    def _empty(self, pattern: str, producer: Future[None] | None) -> None:
+        wait([producer] if producer else [])  # Its last messages may still arrive.
+        tries = 0
+        while tries < _EMPTYING_TRIES and not (self._running and self._plan.pattern == pattern):
+            with suppress(*OUTAGES):
+                if demo_actors.empty(pattern):
+                    return
+                tries += 1
+            time.sleep(0.5)
 
     def _resize(self, count: int) -> None:
-        while len(self._consumers) > count:
-            self._consumers.pop().stop()
+        self._consumers, surplus = self._consumers[:count], self._consumers[count:]
+        wait([background.start("playground", consumer.stop) for consumer in surplus])
         while len(self._consumers) < count:
             self._consumers.append(_Consumer(Path(self._directory.name), self._plan.pattern))
         self._pids = [consumer.start(wait=False).pid for consumer in self._consumers]
         for consumer in self._consumers:
             consumer.start()
 
-    def _produce(self) -> None:
-        owed, then = 0.0, time.monotonic()
-        while not self._stopping.wait(_TICK):
+    def _produce(self, stopping: threading.Event) -> None:
+        pattern, owed, then = self._plan.pattern, 0.0, time.monotonic()
+        while not stopping.wait(_TICK):
             now = time.monotonic()
             owed, then = owed + min(now - then, 1) * self._plan.rate, now  # An outage is not made up for.
-            batch, owed = int(owed), owed % 1
+            batch, owed, problem = int(owed), owed % 1, None
             try:
                 with jobs.bulk():
                     for number in range(self._sent, self._sent + batch):
-                        demo_actors.send(self._plan.pattern, number)
+                        demo_actors.send(pattern, number)
             except Error as error:
-                self._error = str(error)
-            else:
-                self._sent, self._error = self._sent + batch, None
+                batch, problem = 0, str(error)
+            if not stopping.is_set():
+                self._sent, self._error = self._sent + batch, problem

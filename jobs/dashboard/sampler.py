@@ -1,41 +1,43 @@
-"""The one reading of RabbitMQ and Redis that every tab is served from."""
+"""The one reading of the broker and Redis that every tab is served from."""
 
 from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from jobs import inspection
 from jobs.app.runtime import get_broker
 from jobs.autoscale import journal
-from jobs.core.errors import Error, RedisUnavailable
-from jobs.dashboard import figures
+from jobs.core.errors import Error
+from jobs.dashboard import figures, first_steps
 from jobs.dashboard.refresher import Refresher
-from jobs.inspection import Snapshot
+from jobs.dashboard.source import Source
+from jobs.inspection import Snapshot, Worker, snapshots
 from jobs.middleware.cron import schedules
 from jobs.redis.breakers import open_breakers
 
 _WAIT = 0.25  # For a first reading. After that, the page gets the last one, with its age.
+_GOOD_FOR = 6.0  # Seconds for which the page may show a quick reading.
 _RATE_SECONDS = 6
 _BACKGROUND_SECONDS = 3
 _PATTERN_SECONDS = 15
-_TRENDS = ("produced_rate", "delivered", "ready", "delivered_rate")
+_TRENDS = ("produced_rate", "delivered", "ready", "waiting", "delivered_rate")
 _TREND_SECONDS = 90
 _MOST_BREAKERS = 100
-_EFFECTS = {
-    "RabbitMQ": "Jobs cannot be sent or started, and stored ones are kept.",
-    "Redis": "Plain jobs keep running and guarded ones wait. Workers, rates and charts are unknown.",
-}
+_FROM_REDIS = ("workers", "findings", "breakers", "schedules", "decisions", "first_steps")
 
 
 class Sampler:
     def __init__(self) -> None:
         self._live: dict[str, Any] = {"at": None, "outages": [], "queues": []}
         self._snapshot: Snapshot | None = None
-        self._recent: deque[Snapshot] = deque()
+        self._redis = Source(
+            "Redis", "Plain jobs keep running and guarded ones wait. States, workers and rates are unknown."
+        )
+        self._recent: deque[tuple[float, Snapshot | None, list[Worker] | None]] = deque()
         self._totals: deque[tuple[float, figures.Row]] = deque()
         self._background: dict[str, Any] = {}
         self._background_at = 0.0
@@ -49,59 +51,73 @@ class Sampler:
         return self._live
 
     def snapshot(self) -> Snapshot | None:
-        """None while RabbitMQ is down."""
+        """None while the broker is down."""
         self.refresher.look(_WAIT)
         return self._snapshot
 
+    @cached_property
+    def _broker(self) -> Source:
+        """Made at first use, as a dashboard may be mounted before its application is configured."""
+        return Source(get_broker().backend.name, "Jobs cannot be sent or started, and stored ones are kept.")
+
     def _refresh(self) -> None:
-        try:
-            snapshot = self._snapshot = inspection.snapshot()
-        except Error as error:
-            self._snapshot = None
-            live = self._without_broker(str(error))
-        else:
-            live = self._from(snapshot)
-        totals = figures.totals(live["queues"], self._snapshot)
-        self._live = live | self._background | self._with_trends(totals) | {"at": time.time()}
-
-    def _from(self, snapshot: Snapshot) -> dict[str, Any]:
-        self._recent.append(snapshot)
-        while len(self._recent) > 2 and self._recent[0].at < snapshot.at - _RATE_SECONDS:
+        half = self._broker.read(self._read_broker)
+        unknown = half, None, dict.fromkeys(_FROM_REDIS)
+        snapshot, workers, parts = self._redis.read(lambda: self._read_redis(half)) or unknown
+        self._snapshot, now = snapshot, time.time()
+        self._recent.append((now, snapshot, workers))
+        while self._recent[0][0] < now - _RATE_SECONDS - self._broker.patience:
             self._recent.popleft()
-        earlier = self._recent[0]
-        self._read_background(snapshot)
-        workers = snapshot.workers and figures.worker_rows(snapshot.workers, earlier.workers or [])
-        return {
-            "outages": _outages(Redis=snapshot.redis_error),
-            "queues": figures.queue_rows(snapshot, earlier, self._patterns_of(snapshot)),
-            "workers": workers,
+        if snapshot is None:
+            queues = [figures.unknown(row) for row in self._live["queues"]]
+        else:
+            earlier = next(then for _, then, _ in self._recent if then)
+            queues = figures.queue_rows(snapshot, earlier, self._patterns)
+        if workers is not None:
+            seen = next(then for _, _, then in self._recent if then is not None)
+            parts["workers"] = figures.worker_rows(workers, seen, now)
+        self._live = {
+            **parts,
+            **self._with_trends(figures.totals(queues, snapshot)),
+            "at": now,
+            "good_for": _GOOD_FOR + 3 * (self._broker.took + self._redis.took),
+            "outages": [source.outage for source in (self._broker, self._redis) if source.outage],
+            "queues": queues,
+            "queues_known": snapshot is not None,
         }
 
-    def _without_broker(self, error: str) -> dict[str, Any]:
-        self._read_background(None)
-        workers, redis_error = None, None
-        try:
-            running = inspection.workers()
-            workers = figures.worker_rows(running, running)
-        except RedisUnavailable as failure:
-            redis_error = str(failure)
-        queues = [figures.unknown(row) for row in self._live["queues"]]
-        return {"outages": _outages(RabbitMQ=error, Redis=redis_error), "queues": queues, "workers": workers}
+    def _read_broker(self) -> Snapshot:
+        snapshot = snapshots.of_broker(get_broker())
+        self._read_patterns(snapshot)
+        return snapshot
 
-    def _read_background(self, snapshot: Snapshot | None) -> None:
-        """What changes slowly. A part that cannot be read is unknown, and the outage is shown elsewhere."""
-        if time.monotonic() < self._background_at + _BACKGROUND_SECONDS:
-            return
-        broker = get_broker()
-        self._background = {
-            "findings": snapshot and _attempt(lambda: inspection.diagnose(snapshot)),
-            "breakers": _attempt(lambda: open_breakers(broker.store)[:_MOST_BREAKERS]),
-            "schedules": _attempt(lambda: schedules(broker)),
-            "decisions": _attempt(lambda: journal.recent(broker.store)),
-        }
-        self._background_at = time.monotonic()
+    def _read_redis(
+        self, half: Snapshot | None
+    ) -> tuple[Snapshot | None, list[Worker] | None, dict[str, Any]]:
+        parts = dict.fromkeys(_FROM_REDIS)
+        if half is None:
+            # Just after an outage, no heartbeat does not mean no worker. Only the broker could tell.
+            return None, inspection.workers() or None, parts | self._read_background()
+        snapshot = snapshots.completed(get_broker().store, half)
+        unheard = not snapshot.workers and any(queue.consumers for queue in snapshot.queues)
+        parts |= self._read_background()
+        parts["findings"] = inspection.diagnose(snapshot)
+        parts["first_steps"] = first_steps.suggest(get_broker(), snapshot)
+        return snapshot, None if unheard else snapshot.workers, parts
 
-    def _patterns_of(self, snapshot: Snapshot) -> dict[str, list[str]]:
+    def _read_background(self) -> dict[str, Any]:
+        """What changes slowly."""
+        if time.monotonic() >= self._background_at + _BACKGROUND_SECONDS:
+            broker = get_broker()
+            self._background = {
+                "breakers": open_breakers(broker.store)[:_MOST_BREAKERS],
+                "schedules": schedules(broker),
+                "decisions": journal.recent(broker.store),
+            }
+            self._background_at = time.monotonic()
+        return self._background
+
+    def _read_patterns(self, snapshot: Snapshot) -> None:
         """The topics of each group and broadcast. They are slow to read."""
         subscribed = {queue.name for queue in snapshot.queues if figures.kind_of(queue.name) != "direct"}
         if subscribed and (subscribed != self._subscribed or time.monotonic() > self._patterns_due):
@@ -111,7 +127,6 @@ class Sampler:
                     for name, deploys in get_broker().backend.deploys().items()
                 }
                 self._subscribed, self._patterns_due = subscribed, time.monotonic() + _PATTERN_SECONDS
-        return self._patterns
 
     def _with_trends(self, totals: figures.Row) -> dict[str, Any]:
         now = time.monotonic()
@@ -126,16 +141,3 @@ class Sampler:
             "totals": totals,
             "trends": {name: [then[name] for _, then in self._totals] for name in _TRENDS},
         }
-
-
-def _attempt(read: Callable[[], object]) -> object:
-    try:
-        return read()
-    except Error:
-        return None
-
-
-def _outages(**errors: str | None) -> list[dict[str, str]]:
-    return [
-        {"server": name, "effect": _EFFECTS[name], "error": error} for name, error in errors.items() if error
-    ]

@@ -75,14 +75,14 @@ class Summary:
         copy = self._copies.get(queue)
         return (copy and copy.index.get(id)) or dead.get(id, queue=queue)
 
-    def ids(self, queue: str, key: str, text: str, until: float) -> list[str]:
+    def entries(self, queue: str, key: str, text: str, until: float) -> list[Entry]:
         """The letters of a group that match, and had died by `until`."""
         copy = self._copies.get(queue)
         if copy is None or copy.read_at is None:  # Another process of the web server may have drawn the page.
             with self._turns[queue]:
                 copy = self._read(queue, None)
         matching = (entries for group, entries in copy.index.search(text) if group.key == key)
-        return [entry.id for entry in next(matching, []) if entry.died_at <= until]
+        return [entry for entry in next(matching, []) if entry.died_at <= until]
 
     def change(self, queue: str, ids: Collection[str], action: Callable[[], Report]) -> Report:
         """Run an action that takes these letters away, and show that at once."""

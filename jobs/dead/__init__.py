@@ -22,7 +22,7 @@ from jobs.core.rates import parse_rate
 from jobs.dead.letter import Group, Letter, group_letters
 from jobs.dead.reader import Progress, Reader
 from jobs.dead.removal import Removal, Report
-from jobs.dead.replaying import Replayer
+from jobs.dead.replaying import Changes, Mapper, Replayer
 from jobs.dead.selection import Filters, Ids, Selection
 from jobs.inspection import depths
 
@@ -92,15 +92,22 @@ def replay(
     all: bool = False,
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
+    map_arguments: Mapper | None = None,
+    to_actor: str | None = None,
+    to_queue: str | None = None,
     rate: str | None = None,
     dry_run: bool = False,
     progress: Progress | None = None,
     **filters: Unpack[Filters],
 ) -> Report:
-    """Send letters back to their queues with fresh attempts. `args` and `kwargs` replace the jobs' own."""
+    """Send letters back to their queues with fresh attempts. `args` and `kwargs` replace the jobs' own.
+
+    Or `map_arguments(letter)` gives each its `(args, kwargs)`. `to_actor` and `to_queue` send them elsewhere.
+    """
+    changes = Changes(args, kwargs, map_arguments, to_actor, to_queue)
     interval = 0 if rate is None else parse_rate(rate, "rate").interval
     reader = _to_act_on(ids, filters, all, progress)
-    replayer = Replayer(reader.broker, reader.partitions, args, kwargs)
+    replayer = Replayer(reader.broker, reader.partitions, changes)
     return Removal(reader, dry_run=dry_run, replayer=replayer, interval=interval).run()
 
 

@@ -22,6 +22,7 @@ _PARTICULARS = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_PATTERN = 200
+EARLIER = "earlier_letters"  # The option in which a changed job keeps the letters that it has been.
 
 
 class Letter(Story, frozen=True, kw_only=True):
@@ -52,11 +53,27 @@ class Letter(Story, frozen=True, kw_only=True):
         """The key that it shares with letters of the same queue, actor, reason and kind of error."""
         return _key(self.queue, self.actor, self.reason, pattern_of(self.error))
 
+    @property
+    def version(self) -> str:
+        """What tells this letter from any other that its job has been, or will be."""
+        story = msgspec.json.encode((self.id, self.queue, self.died_at))
+        return hashlib.sha256(story + self.body).hexdigest()[:12]
+
+    @property
+    def earlier(self) -> list[Letter]:
+        """The letters that it was before a replay changed it, oldest first."""
+        try:
+            return msgspec.convert((self.options or {}).get(EARLIER, []), list[Letter])
+        except msgspec.ValidationError:  # The option is the sender's own, and stays in `options`.
+            return []
+
     def as_dict(self) -> dict[str, Any]:
         """Plain JSON values. The bytes are under `body`, or under `body_base64` if they are not UTF-8."""
         fields = {name: getattr(self, name) for name in Story.__struct_fields__}
         job = self._document()
         fields |= {"group": self.group} | {name: job.get(name) for name in ("topic", "args", "kwargs")}
+        earlier = self.earlier if EARLIER.encode() in self.body else []
+        fields |= {"version": self.version, "earlier": [each.as_dict() for each in earlier]}
         try:
             return fields | {"body": self.body.decode()}
         except UnicodeDecodeError:

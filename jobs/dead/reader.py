@@ -27,6 +27,7 @@ class Reader:
         self.partitions = broker.backend.queues()
         names = [depths.find_queue(broker, selection.queue)] if selection.queue else list(self.partitions)
         self._counts = {name: n or 0 for name, n in depths.dead_counts(broker, names).items() if n != 0}
+        self.other_versions: set[str] = set()  # The selected ids that were met as another version.
         self._progress = progress
         self._seen = dict.fromkeys(self._counts, 0)
 
@@ -74,6 +75,8 @@ class Hold:
             self._unread -= 1
             if letter in self._reader.selection:
                 yield letter, delivery
+            elif self._reader.selection.is_other_version(letter):
+                self._reader.other_versions.add(letter.id)
             if self._unread % _TELL_EVERY == 0:
                 self._reader.tell(self._queue, self._unread)
 

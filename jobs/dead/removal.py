@@ -8,25 +8,30 @@ import msgspec
 
 from jobs.backends.base import Delivery
 from jobs.backends.outgoing import OutgoingJob
-from jobs.core.errors import BrokerUnavailable, Error, RedisUnavailable, SendTimeout
+from jobs.core.errors import BrokerUnavailable, Error, InvalidJob, RedisUnavailable, SendTimeout
 from jobs.dead.letter import Letter
 from jobs.dead.reader import Hold, Reader
 from jobs.dead.replaying import Replayer
-from jobs.redis import tracks
+from jobs.redis import controls, tracks
 
 BATCH = 500
 _BATCH_BYTES = 16 * 2**20
 _TURN = 10.0  # A paced replay holds a queue for this long, and then lets other readers in.
 _BREAK = 0.25
 _CATCH_UP = 0.05
+_CANCELLED = "Its job has been cancelled, so a worker would drop it. Send it as a new job."
 
 
 class Report(msgspec.Struct, kw_only=True):
-    """How many letters were acted on, the ids that matched none, and the letters that had to stay."""
+    """How many letters were acted on, the ids that matched none, and the letters that had to stay.
+
+    `changed` has the ids that are there, but not in the version that was named.
+    """
 
     count: int = 0
     missing: list[str] = []
     skipped: dict[str, str] = {}
+    changed: list[str] = []
 
 
 class Removal:
@@ -45,7 +50,7 @@ class Removal:
         self._bytes = 0
         self._due = 0.0
         self._undated: set[str] = set()
-        self._tracking = True
+        self._has_redis = True
 
     def run(self) -> Report:
         for queue in self._reader.queues:
@@ -53,7 +58,8 @@ class Removal:
             while not self._take_turn(queue, died_before):
                 died_before = began  # What has been replayed may be dead again by now.
                 time.sleep(max(self._due - time.monotonic(), _BREAK))
-        self._report.missing = sorted(self._unseen)
+        self._report.missing = sorted(self._unseen - self._reader.other_versions)
+        self._report.changed = sorted(self._unseen & self._reader.other_versions)
         return self._report
 
     def _take_turn(self, queue: str, died_before: float) -> bool:
@@ -88,11 +94,21 @@ class Removal:
         self._unseen.discard(letter.id)
         if self._interval and not letter.died_at:  # No date would tell a later turn that it has died again.
             self._undated.add(letter.id)
-        self._batch.append((letter, delivery, self._replayer.job(letter) if self._replayer else None))
-        self._bytes += len(letter.body)
+        try:
+            job = self._replayer.job(letter) if self._replayer else None
+        except InvalidJob as error:
+            if self._replayer and self._replayer.changes.replaces_arguments:
+                raise  # The fault is in the call, and not in one letter.
+            self._report.skipped[letter.id] = str(error)
+            return
+        self._batch.append((letter, delivery, job))
+        self._bytes += len(job.body if job else letter.body)
 
     def _flush(self, hold: Hold) -> None:
         batch, self._batch, self._bytes = self._batch, [], 0
+        cancelled = self._cancelled([letter.id for letter, _, job in batch if job])
+        self._report.skipped |= dict.fromkeys(cancelled, _CANCELLED)
+        batch = [entry for entry in batch if entry[0].id not in cancelled]
         if self._dry_run or not batch:
             self._report.count += len(batch)
             return
@@ -113,10 +129,18 @@ class Removal:
         unheard = {index: Error("No worker is listening.") for index, job in enumerate(jobs) if job.unrouted}
         return {index: error for index, error in enumerate(errors) if error} | unheard
 
+    def _cancelled(self, ids: list[str]) -> set[str]:
+        try:
+            if ids and self._has_redis:
+                return set(controls.cancels_of(self._reader.broker.store, ids))
+        except RedisUnavailable:
+            self._has_redis = False
+        return set()
+
     def _note_queued(self, replayed: list[Letter]) -> None:
         """Before they are published, as a worker may have news of them at once. It can do without Redis."""
         try:
-            if replayed and self._tracking:
+            if replayed and self._has_redis:
                 tracks.revive(self._reader.broker.store, [letter.id for letter in replayed])
         except RedisUnavailable:
-            self._tracking = False
+            self._has_redis = False

@@ -27,6 +27,7 @@ class Filters(TypedDict, total=False):
     group: str | None
     older_than: timedelta | str | None
     newer_than: timedelta | str | None
+    version: str | Iterable[str] | None
 
 
 class Selection:
@@ -38,6 +39,9 @@ class Selection:
         self._by_id = ids is not None  # An empty list of ids selects nothing.
         self.everything = not self._by_id and all(value is None for value in filters.values())
         given = {name: value for name, value in filters.items() if value is not None}
+        versions = filters.get("version")
+        versions = [versions] if isinstance(versions, str) else versions
+        self._versions = None if versions is None else {_text("version", each).lower() for each in versions}
         now = time.time()
         self._before = now - _seconds(given, "older_than") if "older_than" in given else float("inf")
         self._after = now - _seconds(given, "newer_than") if "newer_than" in given else float("-inf")
@@ -55,7 +59,11 @@ class Selection:
             and (not self._reason or letter.reason == self._reason)
             and (not self._error or self._error in f"{letter.error}\n{letter.traceback}".casefold())
             and (not self._group or letter.group == self._group)
+            and (self._versions is None or letter.version in self._versions)
         )
+
+    def is_other_version(self, letter: Letter) -> bool:
+        return self._versions is not None and letter.id in self.ids and letter.version not in self._versions
 
 
 def _text(name: str, value: object) -> str:

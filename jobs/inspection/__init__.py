@@ -12,7 +12,7 @@ from jobs.core.status import Finding, QueueStatus, RunningJob, Snapshot, Worker
 from jobs.inspection import diagnosis, snapshots, statistics
 from jobs.inspection.histogram import Histogram
 from jobs.inspection.statistics import ActorStatistics, Period
-from jobs.redis import heartbeats
+from jobs.redis import heartbeats, outlines
 from jobs.redis.breakers import open_breakers
 from jobs.redis.throttled import throttled_by_reason
 
@@ -28,14 +28,16 @@ def snapshot(queues: Iterable[str] | None = None) -> Snapshot:
 
 
 def diagnose(snapshot: Snapshot) -> list[Finding]:
-    """What keeps the snapshot's queues from moving. It reads Redis, and sends nothing to RabbitMQ."""
-    store = get_broker().store
+    """What keeps the snapshot's queues from moving. It reads Redis, and sends nothing to the broker."""
+    store, name = get_broker().store, get_broker().backend.name
     if snapshot.redis_error is None:
         try:
-            return list(diagnosis.explain(snapshot, throttled_by_reason(store), open_breakers(store)))
+            throttled = throttled_by_reason(store)
+            actors = {queue: outlines.of_queue(store, snapshot.workers or (), queue) for queue in throttled}
+            return list(diagnosis.explain(snapshot, throttled, open_breakers(store), actors, name))
         except RedisUnavailable as error:
             snapshot = replace(snapshot, redis_error=str(error))
-    return list(diagnosis.explain(snapshot, {}, []))
+    return list(diagnosis.explain(snapshot, {}, [], {}, name))
 
 
 def workers() -> list[Worker]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
@@ -10,7 +11,7 @@ from uuid import UUID
 import dramatiq
 
 from jobs.app.runtime import get_broker
-from jobs.core.errors import InvalidJob
+from jobs.core.errors import Error, InvalidJob
 from jobs.core.queues import check_queue_name
 from jobs.inspection import snapshots
 from jobs.inspection.depths import find_queue
@@ -20,6 +21,7 @@ from jobs.redis.heartbeats import live_workers
 from jobs.redis.tracks import JobStatus
 
 _PAUSE_WAIT = 3.0
+_CANCEL_WAIT = 4.0
 
 
 @dataclass(frozen=True)
@@ -58,16 +60,54 @@ def cancel(message_id: str | UUID | dramatiq.Message[Any]) -> None:
     tracks.write(store, message_id, over=tracks.WAITING, state="cancelled")
 
 
+def cancel_and_report(message_id: str, attempt: int | None = None) -> str:
+    """Cancel a job, and say no more than is known. With `attempt`, only while that attempt still runs."""
+    store, message_id = get_broker().store, id_of(message_id)
+    status = lookup(message_id)
+    if status is not None and status.state in ("done", "skipped", "dead"):
+        return f"{message_id} has ended already: it is {status.state}."
+    if attempt is not None and not _still_runs(message_id, attempt):
+        return f"Job {message_id} had already finished attempt {attempt}. Nothing was cancelled."
+    cancel(message_id)
+    if attempt is not None and _soon(lambda: controls.cancels_of(store, [message_id]).get(message_id)):
+        return f"Cancelled job {message_id}."
+    return f"Cancelled {message_id}, unless it has ended already."
+
+
+def _still_runs(message_id: str, attempt: int) -> bool:
+    """A heartbeat is up to a second old, so this waits for the next."""
+
+    def beats() -> set[tuple[str, float]]:
+        return {
+            (worker.id, worker.seen_at)
+            for worker in live_workers(get_broker().store)
+            if any((job.id, job.attempt) == (message_id, attempt) for job in worker.jobs)
+        }
+
+    first = beats()
+    if first and not _soon(lambda: beats() != first):
+        raise Error(f"The worker of job {message_id} is silent. To cancel the job anyway: jobsctl cancel ID")
+    return bool(first and beats())
+
+
+def _soon(condition: Callable[[], object], seconds: float = _CANCEL_WAIT) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
 def pause(queue: str) -> None:
     """Have every worker stop starting a queue's jobs. It returns when they have, or after three seconds."""
     broker = get_broker()
     name = find_queue(broker, queue)
     controls.set_paused(broker.store, name, True)
-    deadline = time.monotonic() + _PAUSE_WAIT
-    while time.monotonic() < deadline and any(
-        name in worker.queues and name not in worker.paused for worker in live_workers(broker.store)
-    ):
-        time.sleep(0.05)
+    _soon(
+        lambda: all(name in each.paused for each in live_workers(broker.store) if name in each.queues),
+        _PAUSE_WAIT,
+    )
 
 
 def resume(queue: str) -> None:

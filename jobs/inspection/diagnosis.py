@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from jobs.core.durations import format_duration
+from jobs.core.outline import Outline
 from jobs.core.queues import BROADCAST
 from jobs.core.status import Finding, QueueStatus, Snapshot, Worker
 from jobs.core.text import plural
 from jobs.redis.breakers import OpenBreaker
 
 _LONG_WAIT = 10.0  # Busy threads are no news until jobs wait this long for one.
-_MOST_BREAKERS = 3
+_FEW_JOBS = 10
+_MOST_BREAKERS = _MOST_LIMITS = 3
 _GUARDS = {
     "rate_limit": "a rate limit",
     "concurrency": "a concurrency limit",
@@ -20,8 +22,15 @@ _GUARDS = {
 }
 
 
+Told = Sequence[Mapping[str, Outline] | None]  # The actors of each worker of a queue.
+
+
 def explain(
-    snapshot: Snapshot, throttled: Mapping[str, Mapping[str, int]], breakers: Sequence[OpenBreaker]
+    snapshot: Snapshot,
+    throttled: Mapping[str, Mapping[str, int]],
+    breakers: Sequence[OpenBreaker],
+    actors: Mapping[str, Told],
+    broker: str,
 ) -> Iterator[Finding]:
     if snapshot.redis_error:
         yield redis_down(snapshot.redis_error)
@@ -33,9 +42,27 @@ def explain(
         yield Finding("problem", "parked", text)
     for queue in snapshot.queues:
         workers = [worker for worker in snapshot.workers or () if queue.name in worker.queues]
-        yield from _stopped(queue, workers) or _crowded(queue, workers)
+        yield from _stopped(queue, workers, broker) or _crowded(queue, workers)
         yield from _breakers(queue.name, [each for each in breakers if each.queue == queue.name])
-        yield from _remarks(queue, throttled.get(queue.name, {}))
+        yield from _throttled(queue.name, throttled.get(queue.name, {}), actors.get(queue.name, ()))
+        yield from _remarks(queue)
+
+
+def is_backed_up(queue: QueueStatus) -> bool | None:
+    """Whether jobs wait long for a thread, or soon will. None while that cannot be told."""
+    count = _in_line(queue)
+    if count and (queue.wait or 0) >= _LONG_WAIT:
+        return True
+    if count < _FEW_JOBS:
+        return None if queue.waiting is None else False
+    return None if queue.delivered_rate is None else count >= queue.delivered_rate * _LONG_WAIT
+
+
+def _in_line(queue: QueueStatus) -> int:
+    """At least this many jobs wait for a thread."""
+    if queue.waiting is None:
+        return queue.ready + (queue.prefetched or 0)
+    return queue.waiting - (queue.throttled or 0)
 
 
 def redis_down(error: str) -> Finding:
@@ -43,7 +70,7 @@ def redis_down(error: str) -> Finding:
     return Finding("problem", "redis", f"{error.rstrip('.')}. {effect}")
 
 
-def _stopped(queue: QueueStatus, workers: Sequence[Worker]) -> list[Finding]:
+def _stopped(queue: QueueStatus, workers: Sequence[Worker], broker: str) -> list[Finding]:
     """The first cause that keeps every job of the queue from going on."""
     name, waiting = queue.name, f"{plural(queue.ready, 'job')} ready"
     alarm = next((worker.alarm for worker in workers if worker.alarm), None)
@@ -54,6 +81,9 @@ def _stopped(queue: QueueStatus, workers: Sequence[Worker]) -> list[Finding]:
         code, text = "paused", f"{name} is paused, with {waiting}. Run: jobsctl resume {name}"
     elif not workers and name.startswith(BROADCAST):  # Nothing waits for a process that is not there.
         return []
+    elif queue.paused is None and queue.workers is None and not queue.consumers:
+        text = f"{name} has {waiting}, and nothing takes them. Only Redis knows whether it is paused."
+        return [Finding("note", "unknown", text, name)] if queue.ready else []
     elif not workers and not queue.consumers:
         text = f"{name} has no worker, and {waiting}. Run: jobsctl worker MODULE --queues {name}"
         return [Finding("problem" if queue.ready else "note", "no_worker", text, name)]
@@ -61,9 +91,9 @@ def _stopped(queue: QueueStatus, workers: Sequence[Worker]) -> list[Finding]:
         code, text = "silent", f"{name} has a worker with no heartbeat: it is frozen, or uses another Redis."
     elif alarm:
         code = "alarm"
-        text = f"{name} is held up by a RabbitMQ alarm ({alarm}): its jobs cannot be retried or send others."
+        text = f"{name} is held up by a {broker} alarm ({alarm}): its jobs cannot be retried or send others."
     elif workers and not any(worker.connected for worker in workers):
-        code, text = "disconnected", f"{name} has workers, but none of them can reach RabbitMQ."
+        code, text = "disconnected", f"{name} has workers, but none of them can reach {broker}."
     elif workers and all(worker.draining for worker in workers):
         code, text = "draining", f"{name} has {waiting}, and all its workers are shutting down."
     else:
@@ -72,13 +102,20 @@ def _stopped(queue: QueueStatus, workers: Sequence[Worker]) -> list[Finding]:
 
 
 def _crowded(queue: QueueStatus, workers: Sequence[Worker]) -> Iterator[Finding]:
-    name, waiting = queue.name, queue.ready + (queue.prefetched or 0)
+    name, waiting = queue.name, _in_line(queue)
     if not workers or not waiting:
         return
-    if all(worker.busy >= worker.threads or 0 < worker.tasks <= worker.busy_tasks for worker in workers):
+    if name.startswith(BROADCAST):
+        if waiting >= _FEW_JOBS * len(workers) or is_backed_up(queue):
+            text = (
+                f"{name} has a backlog of {waiting:,}, over {plural(len(workers), 'consumer')}. Each gets its own "
+                "copy, so more consumers cannot clear a broadcast: add threads, or make it a consumer group."
+            )
+            yield Finding("note", "broadcast", text, name)
+    elif all(worker.busy >= worker.threads or 0 < worker.tasks <= worker.busy_tasks for worker in workers):
         running = [(worker.seen_at - job.started_at, job) for worker in workers for job in worker.jobs]
         seconds, oldest = max(running, key=lambda pair: pair[0], default=(0, None))
-        if oldest and max(seconds, queue.wait or 0) >= _LONG_WAIT:
+        if oldest and (seconds >= _LONG_WAIT or is_backed_up(queue)):
             text = (
                 f"{name} has {plural(waiting, 'job')} waiting, and all its workers are busy. The oldest running "
                 f"job, {oldest.id} of {oldest.actor}, began {format_duration(max(seconds, 0))} ago."
@@ -104,11 +141,19 @@ def _breakers(name: str, breakers: Sequence[OpenBreaker]) -> Iterator[Finding]:
         yield Finding("problem", "breaker", f"{name} has {plural(more, 'more open breaker')}.", name)
 
 
-def _remarks(queue: QueueStatus, throttled: Mapping[str, int]) -> Iterator[Finding]:
-    name = queue.name
+def _throttled(name: str, throttled: Mapping[str, int], told: Told) -> Iterator[Finding]:
+    actors = [actor for each in told for actor in (each or {}).values() if actor.queue == name]
     for guard, count in sorted(throttled.items()):
         text = f"{name} is throttled: {plural(count, 'job')} held back by {_GUARDS.get(guard, guard)}."
-        yield Finding("note", "throttled", text, name)
+        limits = sorted(
+            {f"{one.name} is limited to {one.limits[guard]}." for one in actors if guard in one.limits}
+        )
+        more = [f"And {len(limits) - _MOST_LIMITS} more."] * (len(limits) > _MOST_LIMITS)
+        yield Finding("note", "throttled", " ".join([text, *limits[:_MOST_LIMITS], *more]), name)
+
+
+def _remarks(queue: QueueStatus) -> Iterator[Finding]:
+    name = queue.name
     for index in queue.hot_partitions:
         text = (
             f"{name} has a hot partition: number {index} holds {queue.partitions[index]:,} of its "

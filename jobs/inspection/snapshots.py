@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from jobs.app.broker import Broker
 from jobs.backends.base import Depth
 from jobs.core.errors import RedisUnavailable
-from jobs.core.queues import WorkQueue, full_name, queue_named
+from jobs.core.queues import BROADCAST, WorkQueue, full_name, queue_named
 from jobs.core.status import QueueStatus, Snapshot, Worker
 from jobs.inspection import depths, statistics, trends
 from jobs.inspection.trends import Mark
@@ -21,10 +21,20 @@ from jobs.redis.heartbeats import MONTH, live_workers
 from jobs.redis.store import Store
 from jobs.redis.throttled import throttled_counts
 
+LATE = 3.0  # A heartbeat comes every second. After this many, a worker's counts are behind.
 _decode_marks = msgspec.json.Decoder(list[Mark]).decode
 
 
 def take(broker: Broker, names: Iterable[str] | None = None) -> Snapshot:
+    snapshot = of_broker(broker, names)
+    try:
+        return completed(broker.store, snapshot)
+    except RedisUnavailable as error:
+        return replace(snapshot, redis_error=str(error))
+
+
+def of_broker(broker: Broker, names: Iterable[str] | None = None) -> Snapshot:
+    """The broker's half. All that Redis knows is None."""
     known = broker.backend.queues()
     chosen = known if names is None else [full_name(name, known) for name in names]
     queues = _from_broker(broker, [queue_named(name, known.get(name, 0)) for name in dict.fromkeys(chosen)])
@@ -32,12 +42,13 @@ def take(broker: Broker, names: Iterable[str] | None = None) -> Snapshot:
     dead = depths.dead_counts(broker, [queue.name for queue in queues])
     queues = [replace(queue, dead=dead[queue.name]) for queue in queues]
     delayed, parked = broker.backend.waiting()
-    snapshot = Snapshot(at=broker.clock(), queues=queues, delayed=delayed, parked=parked, workers=None)
-    try:
-        workers = live_workers(broker.store)
-        return replace(snapshot, queues=_with_redis(broker.store, queues, workers), workers=workers)
-    except RedisUnavailable as error:
-        return replace(snapshot, redis_error=str(error))
+    return Snapshot(at=broker.clock(), queues=queues, delayed=delayed, parked=parked, workers=None)
+
+
+def completed(store: Store, snapshot: Snapshot) -> Snapshot:
+    """The broker's half with Redis's. Raises RedisUnavailable."""
+    workers = live_workers(store)
+    return replace(snapshot, queues=_with_redis(store, snapshot.queues, workers), workers=workers)
 
 
 def sample(broker: Broker, queues: Sequence[WorkQueue]) -> None:
@@ -68,43 +79,60 @@ def _from_broker(broker: Broker, queues: Sequence[WorkQueue]) -> list[QueueStatu
 def _with_redis(store: Store, queues: Sequence[QueueStatus], workers: Sequence[Worker]) -> list[QueueStatus]:
     totals, throttled, paused = statistics.read_totals(store), throttled_counts(store), paused_queues(store)
     now, marks = _read_marks(store, [queue.name for queue in queues])
-    running, prefetched, serving = Counter[str](), Counter[str](), Counter[str]()
+    serving = defaultdict(list)
     for worker in workers:
-        running.update(worker.running)
-        prefetched.update(worker.prefetched)
-        serving.update(worker.queues)
-    limited = {name for worker in workers for name in worker.limited}
-    completed, fresh = [], {}
+        for name in worker.queues:
+            serving[name].append(worker)
+    statuses, fresh = [], {}
     for queue in queues:
         name, total = queue.name, totals[queue.name]
-        held = prefetched[name] + throttled.get(name, 0)
-        mark = _mark(now, queue.ready, queue.ready + running[name] + held, total)
+        status = _with_workers(replace(queue, throttled=throttled.get(name, 0)), serving[name])
+        mark = _mark(now, status, total, serving[name])
         trend = trends.trend(marks[name], mark)
         if queue.exists and trends.is_due(marks[name], now):
-            fresh[name] = [*marks[name][-1:], replace(mark, wait=trend.wait)]
-        completed.append(
+            fresh[name] = trends.with_mark(marks[name], replace(mark, wait=trend.wait))
+        statuses.append(
             replace(
-                queue,
-                running=running[name],
-                prefetched=prefetched[name],
-                throttled=throttled.get(name, 0),
+                status,
                 paused=name in paused,
-                limited=name in limited,
-                workers=serving[name],
                 finished=total["runs"],
                 run_seconds=total["run_us"] / statistics.MICROS,
                 outcomes={kind: total[kind] for kind in statistics.KINDS},
+                cancelled=total["cancelled"],
                 **trend._asdict(),
             )
         )
     if fresh:
         _write_marks(store, now, fresh)
-    return completed
+    return statuses
 
 
-def _mark(now: float, ready: int, backlog: int, total: Counter[str]) -> Mark:
+def _with_workers(queue: QueueStatus, workers: Sequence[Worker]) -> QueueStatus:
+    name = queue.name
+    queue = replace(queue, workers=len(workers), limited=any(name in each.limited for each in workers))
+    if queue.consumers and not workers:  # Someone takes jobs, and has not said what became of them.
+        return queue
+    running = sum(each.running.get(name, 0) for each in workers)
+    prefetched = sum(each.prefetched.get(name, 0) for each in workers)
+    copies = [each.backlogs.get(name) for each in workers if name.startswith(BROADCAST)]
+    places = [queue.ready, prefetched, queue.throttled, *copies]
+    waiting = None if None in places else sum(filter(None, places))
+    return replace(queue, running=running, prefetched=prefetched, waiting=waiting)
+
+
+def _mark(now: float, queue: QueueStatus, total: Counter[str], workers: Sequence[Worker]) -> Mark:
+    waiting = queue.ready if queue.waiting is None else queue.waiting
     failed = total["retried"] + total["dead"]
-    return Mark(now, ready, backlog, total["done"] + failed, failed, total["runs"], total["wait_ms"] / 1000)
+    return Mark(
+        at=now,
+        ready=waiting if queue.name.startswith(BROADCAST) else queue.ready,
+        backlog=waiting + (queue.running or 0),
+        delivered=total["done"] + total["cancelled"] + failed,
+        failed=failed,
+        waits=total["runs"],
+        wait_seconds=total["wait_ms"] / 1000,
+        whole=queue.running is not None and all(now - each.seen_at < LATE for each in workers),
+    )
 
 
 def _read_marks(store: Store, names: Sequence[str]) -> tuple[float, dict[str, list[Mark]]]:

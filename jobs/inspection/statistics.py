@@ -29,13 +29,14 @@ class Period(msgspec.Struct, kw_only=True):
     retried: int = 0
     deferred: int = 0
     dead: int = 0
+    cancelled: int = 0
     run_seconds: float = 0.0
     depth: int | None = None
     run: Histogram = msgspec.field(default_factory=Histogram)
     wait: Histogram = msgspec.field(default_factory=Histogram)
 
     def add(self, other: Period) -> None:
-        for name in (*KINDS, "run_seconds"):
+        for name in (*KINDS, "cancelled", "run_seconds"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for ours, theirs in ((self.run, other.run), (self.wait, other.wait)):
             for bucket, count in theirs.buckets.items():
@@ -58,7 +59,8 @@ class Increments(NamedTuple):
         """Add what happened between two readings of one actor's counted."""
         counts = Counter[str]()
         for label, count in now.outcomes.items():
-            counts[label.partition(":")[0]] += count - before.outcomes.get(label, 0)
+            kind = "cancelled" if label == "done:cancelled" else label.partition(":")[0]
+            counts[kind] += count - before.outcomes.get(label, 0)
         runs, waits = list(map(sub, now.run, before.run)), list(map(sub, now.wait, before.wait))
         ran, waited = now.run_seconds - before.run_seconds, now.wait_seconds - before.wait_seconds
         counts["run_us"] = round(ran * MICROS)
@@ -162,5 +164,5 @@ def _set(period: Period, name: str, value: int) -> None:
         getattr(period, histogram).add(int(bucket), value)
     elif name == "run_us":
         period.run_seconds = value / MICROS
-    elif name in KINDS:
+    elif name in (*KINDS, "cancelled"):
         setattr(period, name, value)

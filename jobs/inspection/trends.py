@@ -25,6 +25,7 @@ class Mark(msgspec.Struct, frozen=True, array_like=True):
     waits: int
     wait_seconds: float
     wait: float | None = None  # The waiting time that was worked out then.
+    whole: bool = True  # Every worker had reported lately. If not, the totals are behind, and give no rate.
 
 
 class Trend(NamedTuple):
@@ -39,10 +40,13 @@ def trend(marks: Sequence[Mark], now: Mark) -> Trend:
     recent = [mark for mark in marks if _SHORTEST_SPAN <= now.at - mark.at <= _TOO_OLD]
     if not recent or now.delivered < recent[0].delivered:  # Totals fall if Redis has lost its data.
         return Trend(_standing_wait(marks, now))
-    then = recent[0]
+    then = next((mark for mark in recent if mark.whole), recent[0])
     span, delivered, waits = now.at - then.at, now.delivered - then.delivered, now.waits - then.waits
+    wait = (now.wait_seconds - then.wait_seconds) / waits if waits > 0 else _standing_wait(marks, now)
+    if not (then.whole and now.whole):
+        return Trend(wait)
     return Trend(
-        wait=(now.wait_seconds - then.wait_seconds) / waits if waits > 0 else _standing_wait(marks, now),
+        wait=wait,
         # Senders never touch Redis, so arrivals are what left plus what the backlog gained.
         produced_rate=max(delivered + now.backlog - then.backlog, 0) / span,
         delivered_rate=delivered / span,
@@ -50,8 +54,13 @@ def trend(marks: Sequence[Mark], now: Mark) -> Trend:
     )
 
 
+def with_mark(marks: Sequence[Mark], new: Mark) -> list[Mark]:
+    """The two to keep. Across a gap in the heartbeats, the older is the last that was whole."""
+    return [*([mark for mark in marks if mark.whole] or marks)[-1:], new]
+
+
 def is_due(marks: Sequence[Mark], now: float) -> bool:
-    return not marks or not 0 <= now - marks[-1].at < SPACING
+    return not marks or not 0 <= now - marks[-1].at < (SPACING if marks[-1].whole else _SHORTEST_SPAN)
 
 
 def hot_partitions(depths: Sequence[int]) -> list[int]:

@@ -33,6 +33,8 @@ def connect(url: str, key: str = "", **options: Any) -> redis.Redis:
             **options,
             **parse_url(group.url if group else url),
         }
+        if options.get("connection_class") is redis.UnixDomainSocketConnection:
+            del options["socket_keepalive"]
         if tls := options.get("connection_class") is redis.SSLConnection:
             # Before version 6, redis-py takes a certificate for any name.
             options.setdefault("ssl_check_hostname", options.get("ssl_cert_reqs") != "none")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from jobs.redis.store import Store
@@ -38,6 +38,13 @@ def retire_cancels(store: Store, message_ids: Collection[str]) -> None:
     """These have met their jobs, and need not be kept for long."""
     until = dict.fromkeys(message_ids, _now(store) + LINGER_SECONDS)
     store.call(lambda client: client.zadd(store.key("cancelled"), until, xx=True, lt=True))
+
+
+def cancels_of(store: Store, message_ids: Sequence[str]) -> dict[str, bool]:
+    """Those of these jobs that are cancelled, and whether a worker has obeyed yet."""
+    now, key = _now(store), store.key("cancelled")
+    ends = zip(message_ids, store.call(lambda client: client.zmscore(key, list(message_ids))), strict=True)
+    return {id: end <= now + LINGER_SECONDS for id, end in ends if end is not None and end > now}
 
 
 def everything(store: Store) -> Changes:

@@ -33,6 +33,7 @@ from jobs.inspection.trends import SPACING
 from jobs.middleware.poison import PoisonFence
 from jobs.worker import assignment
 from jobs.worker.deadlines import Deadlines
+from jobs.worker.disclosures import Disclosures
 from jobs.worker.heartbeat import Heartbeat
 from jobs.worker.pools import TaskPool, ThreadPool
 from jobs.worker.prefetch import Prefetch
@@ -70,6 +71,7 @@ class Worker:
         self._process = psutil.Process()
         self._notified = False
         self._heartbeat = Heartbeat(broker.store)
+        self._disclosures = Disclosures(broker, self.id, self.queues)
         self._chores: list[Periodic] = []
         executor, deadlines = Executor(broker), Deadlines(start.deadlines)
         self._completion = executor.completion
@@ -152,6 +154,7 @@ class Worker:
             paused=[name for name in names if name in self._prefetch.paused],
             running=dict(by_queue),
             prefetched=dict(held - by_queue),
+            backlogs=self._disclosures.backlogs(),
             finished=dict(finished),
             jobs=[_describe(job) for job in [job for job in oldest if job.started][:100]],
             alarm=self._backend.alarm,
@@ -199,6 +202,7 @@ class Worker:
         self._chores = [
             Periodic("heartbeat", lambda: self._heartbeat.beat(self.report()), 1),
             Periodic("sampler", sample, lambda: SPACING * random.uniform(1, 1.1)),
+            *self._disclosures.chores(),
             Periodic("maintenance", broker.backend.maintain, 60, first=1),
             *(Periodic("hooks", partial(self._tick, hook), 1) for hook in broker.hooks("each_second")),
             *([Periodic("partitions", self._share, assignment.BEAT)] if self._assignment.queues else []),

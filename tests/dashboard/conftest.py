@@ -1,9 +1,13 @@
+from contextlib import closing
+
 import pytest
 
+from support.browser import DESKTOP, Browser
 from support.dashboard import start_dashboard
 
 SHOP = """
     import os, time
+    from decimal import Decimal
     import jobs, ledger
 
     @jobs.actor(queue_name="emails")
@@ -16,6 +20,18 @@ SHOP = """
         if not card.startswith("good") and not os.path.exists(f"{card}.fixed"):
             raise ValueError(f"Card {card} was declined")
         ledger.record("charged", card=card, cents=cents)
+
+    @jobs.actor(queue_name="payments", max_retries=0)
+    def refund(amount: Decimal, currency: str):
+        if currency != "EUR":
+            raise ValueError(f"There is no currency {currency}")
+        ledger.record("refunded", amount=str(amount))
+
+    @jobs.actor(queue_name="reports")
+    def wait_for_file(name: str):
+        while not os.path.exists(name):
+            time.sleep(0.02)
+        ledger.record("found", name=name)
 
     @jobs.actor(queue_name="reports")
     def export(note: str):
@@ -63,3 +79,18 @@ def shop(module_app):
 @pytest.fixture(scope="module")
 def dashboard(module_app):
     return start_dashboard(module_app)
+
+
+@pytest.fixture(scope="module")
+def firefox(tmp_path_factory):
+    with closing(Browser(tmp_path_factory.mktemp("firefox"))) as browser:
+        yield browser
+
+
+@pytest.fixture
+def browser(firefox):
+    yield firefox
+    firefox.open("about:blank")
+    firefox.resize(DESKTOP)
+    errors, firefox.errors[:] = firefox.errors[:], []
+    assert errors == []

@@ -9,41 +9,12 @@ from selenium.webdriver import Keys
 
 import jobs
 from support import wait_until
-from support.browser import DESKTOP, PHONE, Browser
-from support.dashboard import start_dashboard
+from support.browser import PHONE, Browser
+from support.dashboard import PAGES, counter, start_dashboard
 
 pytestmark = pytest.mark.slow
 
 MARKUP = "<img/src=x><b/id=injected>bold</b>"  # A topic takes no spaces, and HTML needs none.
-PAGES = [
-    "flow",
-    "queues",
-    "queues?queue=emails",
-    "actors",
-    "actors?actor=charge&queue=payments",
-    "workers",
-    "dead",
-]
-
-
-@pytest.fixture(scope="module")
-def firefox(tmp_path_factory):
-    with closing(Browser(tmp_path_factory.mktemp("firefox"))) as browser:
-        yield browser
-
-
-@pytest.fixture
-def browser(firefox):
-    yield firefox
-    firefox.open("about:blank")
-    firefox.resize(DESKTOP)
-    errors, firefox.errors[:] = firefox.errors[:], []
-    assert errors == []
-
-
-def counter(browser, name):
-    text = browser.find(f"[data-stat='{name}'] strong").text
-    return float(text.replace(",", "").removesuffix("/s").replace("–", "nan"))
 
 
 def dots(browser):
@@ -103,7 +74,7 @@ def test_a_queue_is_paused_and_resumed(shop, dashboard, browser, module_app):
     dashboard.wait_for_queue("emails", consumers=0)
     for _ in range(3):
         shop.send_receipt.send(-1)
-    wait_until(lambda: counter(browser, "Ready") == 3)
+    wait_until(lambda: counter(browser, "Waiting") == 3)
     assert module_app.records("sent", number=-1) == []
     browser.click("button", "Resume")
     module_app.wait_for("sent", 3, number=-1)
@@ -122,7 +93,7 @@ def test_a_dead_letter_is_edited_and_replayed_to_success(shop, dashboard, browse
     browser.open(f"{dashboard.url}#/dead")
     browser.click(".summary", "ValueError: Card mistyped was declined")
     browser.find("[data-age]", "Summary read")
-    browser.click("button", id)
+    browser.click("a.id", id)
     browser.find("#letter pre", "raise ValueError")
     browser.click("#letter button", "Edit")
 
@@ -191,12 +162,12 @@ def test_markup_stays_text(shop, dashboard, browser):
     browser.open(f"{dashboard.url}#/dead?queue=payments")
     browser.click(".summary", MARKUP)
     shows("td code")
-    browser.click("td button")
+    browser.click("a.id")
     shows("#letter .notice")
     assert [MARKUP in text for text in browser.texts("#letter pre")] == [True, False, True]
     browser.open(f"{dashboard.url}#/dead?queue=group:billing")
     browser.click(".summary", "cannot be billed")
-    browser.click("td button")
+    browser.click("a.id")
     shows("#letter dd", f"orders.{MARKUP}")
     browser.open(f"{dashboard.url}#/actors")
     shows("td code")
@@ -223,7 +194,7 @@ def test_it_works_by_keyboard(shop, dashboard, browser, module_app):
     browser.press("/", "by-keyboard")
     browser.find(".heading", "1 letter in 1 group")
     activate("by-keyboard")
-    browser.find("td button", id)
+    browser.find("a.id", id)
     activate(id)
     browser.find("#letter")
     browser.press(Keys.ESCAPE)

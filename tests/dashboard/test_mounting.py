@@ -114,3 +114,29 @@ def test_it_is_mounted_behind_the_applications_login(app, source):
 def test_it_cannot_be_mounted_without_a_login():
     with pytest.raises(jobs.ConfigError, match="view decorator"):
         flask_blueprint(login=None)
+
+
+def test_a_system_check_and_the_page_name_what_the_default_login_lacks(app):
+    done = app.run("""
+        import django
+        from django.conf import settings
+        settings.configure(SECRET_KEY="test", ALLOWED_HOSTS=["testserver"], ROOT_URLCONF="__main__")
+        django.setup()
+
+        from django.core.management import call_command
+        from django.test import Client
+        from django.urls import path
+        from jobs.dashboard import django_urls
+
+        urlpatterns = [path("jobs/", django_urls()), path("own/", django_urls(login=lambda view: view, name="own"))]
+        call_command("check")
+        print(Client().get("/jobs/").content.decode())
+    """)
+    assert done.stderr.count("jobs_queue.W001") == 1
+    for missing in (
+        "'django.contrib.admin' in INSTALLED_APPS",
+        "AuthenticationMiddleware",
+        "admin.site.urls",
+    ):
+        assert missing in done.stderr.partition("W001")[2]
+        assert missing in done.stdout

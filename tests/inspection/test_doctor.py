@@ -71,7 +71,7 @@ def test_it_says_why_each_queue_is_not_moving(app):
         "Problem: mail is paused, with 0 jobs ready. Run: jobsctl resume mail",
         "the breaker of hook for '\\x1b[2Jacme' has been open",
         "The last failure: ConnectionError('refused')",
-        "Note:    api is throttled: 2 jobs held back by a rate limit.",
+        "Note:    api is throttled: 2 jobs held back by a rate limit. call is limited to 1/h.",
         "hooks has 1 dead letter.",
         "Found 2 problems.",
     ):
@@ -151,6 +151,7 @@ def test_a_queue_with_workers_can_stand_still_too(queue, worker, code, words):
     status = QueueStatus(name="q", dead=0, **{"ready": 5, "consumers": 1, "workers": 1} | queue)
     usual = {"id": "w", "host": "h", "pid": 2, "parent_pid": 1, "started_at": 0, "seen_at": 100, "threads": 2}
     workers = [] if worker is None else [Worker(queues=["q"], **usual | {"busy": 0} | worker)]
-    found = list(explain(Snapshot(at=100, queues=[status], delayed=0, parked=0, workers=workers), {}, []))
+    snapshot = Snapshot(at=100, queues=[status], delayed=0, parked=0, workers=workers)
+    found = list(explain(snapshot, {}, [], {}, "RabbitMQ"))
     assert [each.code for each in found] == ([code] if code else [])
     assert all(words in each.text for each in found)

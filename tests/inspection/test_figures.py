@@ -5,10 +5,11 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from jobs.dead.letter import pattern_of
 from jobs.inspection.histogram import Histogram, bucket_of
-from jobs.inspection.trends import Mark, hot_partitions, trend
+from jobs.inspection.trends import Mark, hot_partitions, trend, with_mark
 
 
 @settings(derandomize=True, deadline=None)
@@ -37,6 +38,14 @@ def test_arrivals_are_what_left_plus_what_the_backlog_gained():
 @pytest.mark.parametrize("marks", [[], [mark(-500)], [mark(99.9)], [mark(90, delivered=7)]])
 def test_rates_are_unknown_without_a_comparable_mark(marks):
     assert trend(marks, mark(100, ready=5)) == (None, None, None, None)
+
+
+def test_counts_that_arrive_late_make_no_spike():
+    before, behind = mark(100), replace(mark(120), whole=False)
+    assert trend([before], behind).delivered_rate is None
+    assert trend([behind], mark(122, delivered=220)).delivered_rate is None
+    marks = with_mark(with_mark([before], behind), mark(121, delivered=210))
+    assert trend(marks, mark(122, delivered=220)).delivered_rate == 10
 
 
 def test_the_wait_of_a_stalled_queue_grows_with_the_clock():

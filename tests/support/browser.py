@@ -1,6 +1,7 @@
 """Headless Firefox from conda-forge, under Selenium."""
 
 import os
+from contextlib import contextmanager
 
 from selenium import webdriver
 from selenium.common import StaleElementReferenceException
@@ -81,6 +82,27 @@ class Browser:
             return True
 
         wait_until(clicked)
+
+    def type(self, selector, text):
+        """Replace what a box holds."""
+        self.find(selector).clear()
+        self.find(selector).send_keys(text)
+
+    def screenshot(self, name):
+        """Into $SCREENSHOTS, if that is set."""
+        if folder := os.environ.get("SCREENSHOTS"):
+            self.driver.save_screenshot(f"{folder}/{name}.png")
+
+    @contextmanager
+    def other_tab(self, url):
+        first = self.driver.current_window_handle
+        self.driver.switch_to.new_window("window")
+        try:
+            self.driver.get(url)
+            yield
+        finally:
+            self.driver.close()
+            self.driver.switch_to.window(first)
 
     def press(self, *keys):
         webdriver.ActionChains(self.driver, duration=0).send_keys(*keys).perform()

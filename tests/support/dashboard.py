@@ -12,6 +12,22 @@ from urllib.parse import urlencode, urlsplit
 from support.proxy import Proxy
 from support.waiting import wait_until
 
+PAGES = [
+    "flow",
+    "queues",
+    "queues?queue=emails",
+    "actors",
+    "actors?actor=charge&queue=payments",
+    "workers",
+    "dead",
+]
+
+
+def counter(browser, name):
+    """The number on one of the page's counters, or NaN for a dash."""
+    text = browser.find(f"[data-stat='{name}'] strong").text
+    return float(text.replace(",", "").removesuffix("/s").removesuffix("+").replace("–", "nan"))
+
 
 class Answer(NamedTuple):
     status: int

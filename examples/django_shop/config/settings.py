@@ -10,6 +10,30 @@ EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
 
 INSTALLED_APPS = ["jobs.contrib.django", "shop"]
 
+# The dashboard at /jobs/ is for staff, who sign in through Django's admin.
+INSTALLED_APPS += [
+    f"django.contrib.{app}" for app in ("admin", "auth", "contenttypes", "messages", "sessions")
+]
+MIDDLEWARE = [
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+]
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+STATIC_URL = "static/"
+
 # The servers come from JOBS_BROKER_URL and JOBS_REDIS_URL, or are those of `jobsctl dev`.
 JOBS = {"outbox": os.environ.get("SHOP_OUTBOX") == "1"}
 

@@ -1,4 +1,7 @@
+from django.contrib import admin
 from django.urls import path
+
+from jobs.dashboard import django_urls
 
 from . import views
 
@@ -9,4 +12,6 @@ urlpatterns = [
     path("subscriptions", views.subscribe),
     path("transfers", views.transfer),
     path("wallets", views.wallets),
+    path("admin/", admin.site.urls),
+    path("jobs/", django_urls()),
 ]

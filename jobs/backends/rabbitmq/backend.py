@@ -142,6 +142,10 @@ class RabbitMQBackend(Backend):
     def alarm(self) -> str | None:
         return self.client.alarm
 
+    def own_backlog(self, queue: WorkQueue) -> int | None:
+        depth = self.client.depth(self._topology(queue).sources[Source("private")])
+        return None if depth is None else depth.ready
+
     def deploys(self) -> dict[str, list[base.Deploy]]:
         return deploys_in(self.catalog.entries())
 

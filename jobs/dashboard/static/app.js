@@ -1,7 +1,7 @@
 // Polls the server, and draws the page that the address names.
 
-import { get, settings } from "./api.js";
-import { h, patch } from "./dom.js";
+import { settings } from "./api.js";
+import { h, keepFocus, patch } from "./dom.js";
 import { compact, span } from "./format.js";
 import { icon } from "./icons.js";
 import actors from "./pages/actors.js";
@@ -10,19 +10,18 @@ import flow from "./pages/flow.js";
 import playground from "./pages/playground.js";
 import queues from "./pages/queues.js";
 import workers from "./pages/workers.js";
+import { aged, isDown, poller, readLive, since } from "./readings.js";
 import { link, route } from "./route.js";
 import { badge, notice } from "./widgets.js";
 
-const POLL_MS = 1000;
-const STALE_SECONDS = 8;
+const LIVE_SECONDS = 4; // Older figures show their age.
+const PAGE_GOOD_SECONDS = 20;
 const PAGES = { flow, queues, actors, workers, dead, ...(settings.playground && { playground }) };
 const main = document.querySelector("main");
 
-let live = null; // What every page shows.
+let shared = null; // What every page shows: {data, asked}.
 let offline = null;
-let extra = {}; // What the current page has read for itself: {view, data, error}.
-let timer = null;
-let latest = 0;
+let own = {}; // What the current page has read for itself: {data: {view, content}, error, asked}.
 
 function current() {
   const { page, parameters } = route();
@@ -30,62 +29,61 @@ function current() {
   return { name, page: PAGES[name], parameters, view: `${name}/${PAGES[name].subject?.(parameters) ?? ""}` };
 }
 
-async function poll() {
-  clearTimeout(timer);
-  const turn = ++latest;
-  const keep = (store) => (value) => turn === latest && (store(value), draw());
+async function readPage() {
   const { page, parameters, view } = current();
-  await Promise.all([
-    get("live").then(
-      keep((answer) => ([live, offline] = [answer, null])),
-      keep((error) => (offline = error.message)),
-    ),
-    page.load?.(parameters).then(
-      keep((data) => (extra = { view, data })),
-      keep((error) => (extra = { view, data: extra.view === view ? extra.data : null, error: error.message })),
-    ),
-  ]).finally(() => {
-    if (turn === latest && !document.hidden) timer = setTimeout(poll, POLL_MS);
-  });
+  return { view, content: await page.load?.(parameters) };
+}
+
+const pollLive = poller(readLive, (answer) => {
+  offline = answer.error;
+  if (!offline) shared = answer;
+  draw();
+});
+const pollPage = poller(readPage, (answer) => ((own = answer), draw()));
+const poll = () => (pollLive(), pollPage());
+
+function pageData(live, { page, view }) {
+  const unreadable = live.stale || (page.needs && isDown(live, page.needs));
+  return own.data?.view === view && !unreadable && since(own.asked) < PAGE_GOOD_SECONDS ? own.data.content : null;
 }
 
 function draw() {
   const { name, page, parameters, view } = current();
   const focused = document.activeElement;
-  const { data, error } = extra.view === view ? extra : {};
+  const live = shared?.data.at ? aged(shared, offline) : null;
   document.title = `${page.title} · ${settings.namespace}`;
-  patch(document.querySelector("nav"), Object.keys(PAGES).map((other) => tab(other, name)));
-  patch(document.getElementById("health"), settings.read_only && badge("Read-only"), health());
-  patch(document.getElementById("problems"), problems(error));
-  const content = live?.at ? page.draw(live, parameters, data) : !offline && h("p.muted.loading", "Reading…");
-  patch(main, h(".stack", { key: view, class: isStale() && "stale" }, content));
-  // A row loses the focus when it moves to another place in its table.
-  if (document.activeElement !== focused) focused.focus({ preventScroll: true });
+  patch(document.querySelector("nav"), Object.keys(PAGES).map((other) => tab(other, name, live)));
+  patch(document.getElementById("health"), settings.read_only && badge("Read-only"), health(live));
+  patch(document.getElementById("problems"), problems(live));
+  const content = live ? page.draw(live, parameters, pageData(live, { page, view })) : !offline && h("p.muted.loading", "Reading…");
+  const around = focused.closest("main section");
+  patch(main, h(".stack", { key: view }, content));
+  // A row loses the focus when it moves to another place in its table, or leaves it.
+  if (document.activeElement !== focused) keepFocus(focused, around);
   page.drawn?.(live, parameters);
 }
 
-function tab(name, active) {
+function tab(name, active, live) {
   const { title, symbol } = PAGES[name];
   const letters = name === "dead" && live?.totals?.dead;
   const props = { href: link(name), "aria-current": name === active ? "page" : null };
   return h("a", props, icon(symbol), h("span", title), letters > 0 && badge(compact(letters), "bad"));
 }
 
-const isStale = () => Boolean(offline || (live?.at && live.now - live.at > STALE_SECONDS));
-
-function health() {
+function health(live) {
   if (offline) return badge("Disconnected", "bad dot");
-  if (!live?.at) return badge("Connecting", "dot");
+  if (!live) return badge("Connecting", "dot");
   const down = live.outages.map((outage) => outage.server);
   if (down.length) return badge(`${down.join(" and ")} down`, "bad dot");
-  return isStale() ? badge(`${span(live.now - live.at)} old`, "warn dot") : badge("Live", "good dot");
+  return live.age > LIVE_SECONDS ? badge(`${span(live.age)} old`, "warn dot") : badge("Live", "good dot");
 }
 
-function problems(pageError) {
-  if (offline) return notice("bad", h("strong", offline), " This page keeps trying.");
-  const outage = ({ server, effect, error }) =>
-    notice("bad", h("strong", `${server} is down.`), ` ${effect} This page recovers by itself.`, h("small", error));
-  return live?.outages.length ? live.outages.map(outage) : pageError && notice("bad", pageError);
+function problems(live) {
+  const lastRead = (at) => (at ? ` Its figures were last read ${span(live.now - at)} ago.` : " Its figures have not been read yet.");
+  if (offline || live?.stale) return notice("bad", h("strong", offline ?? "The dashboard is behind."), lastRead(live?.at), " This page keeps trying.");
+  const outage = ({ server, effect, error, read_at }) =>
+    notice("bad", h("strong", `${server} is down.`), lastRead(read_at), ` ${effect} This page recovers by itself.`, h("small", error));
+  return live?.outages.length ? live.outages.map(outage) : own.error && notice("bad", own.error);
 }
 
 let lastView = current().view;
@@ -106,7 +104,8 @@ addEventListener("keydown", (event) => {
 addEventListener("redraw", draw);
 addEventListener("resize", draw);
 addEventListener("reload", poll);
-document.addEventListener("visibilitychange", () => document.hidden || poll());
+document.addEventListener("visibilitychange", () => document.hidden || (draw(), poll()));
 document.getElementById("skip").onclick = () => main.focus();
+setInterval(() => document.hidden || !shared || since(shared.asked) < 2 || draw(), 1000); // Figures age unanswered too.
 draw();
 poll();

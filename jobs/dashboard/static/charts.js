@@ -50,12 +50,13 @@ const CHARTS = [
 ];
 
 export function lastHour(history) {
-  const periods = history?.periods.filter(({ seconds }) => seconds >= SHORTEST_PERIOD) ?? [];
+  if (!history) return h(".card", { key: "charts" }, h("p.muted.loading", "The last hour is not known at the moment."));
+  const periods = history.periods.filter(({ seconds }) => seconds >= SHORTEST_PERIOD);
   const charts = CHARTS.map((spec) => chart(spec, periods));
   return h("section.charts", { key: "charts", "aria-label": "The last hour" }, charts);
 }
 
-export function sparkline(values, tone) {
+export function sparkline(values = [], tone) {
   const top = Math.max(...values, 0) * 1.1 || 1;
   return h("svg.sparkline", { ...BOX, class: `tone-${tone}` }, line(values, top, true));
 }
@@ -85,7 +86,7 @@ function chart(spec, periods) {
 }
 
 function describe(title, spec, series) {
-  const peaks = series.map(({ name, values }) => `${name} peaked at ${spec.format(Math.max(0, ...values))}`);
+  const peaks = series.map(({ name, values }) => `${name} peaked at ${spec.format(values.some((value) => value != null) ? Math.max(...values) : null)}`);
   return `${title} in the last hour. ${peaks.join(", ")}. The arrow keys step through the minutes.`;
 }
 

@@ -31,6 +31,14 @@ export function patch(parent, ...children) {
   }
 }
 
+/** Give the focus to the first of these that is still on the page, or else keep it from falling to the top. */
+export function keepFocus(...places) {
+  const place = places.find((node) => node?.isConnected) ?? (document.activeElement === document.body && document.querySelector("main"));
+  if (!place) return;
+  if (place.tabIndex < 0) place.tabIndex = -1;
+  place.focus({ preventScroll: true });
+}
+
 function identify(children) {
   const wanted = new Map();
   children.flat(Infinity).forEach((child, index) => {

@@ -32,4 +32,8 @@ export const clock = (time) => new Date(time * 1000).toLocaleTimeString([], { ti
 export const moment = (time) =>
   time ? new Date(time * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" }) : UNKNOWN;
 
-export const sum = (items, pick) => items.reduce((total, item) => total + (pick(item) ?? 0), 0);
+/** Unknown if any part is. */
+export const sum = (items, pick) => items.map((item) => pick(item)).reduce((total, part) => (total == null || part == null ? null : total + part), 0);
+
+/** The jobs that wait. Where only the broker's part is known, there are at least that many. */
+export const backlog = ({ waiting, ready }, format = count) => (waiting == null && ready ? `${format(ready)}+` : format(waiting));

@@ -3,11 +3,11 @@
 import { settings } from "./api.js";
 import { h } from "./dom.js";
 import { drawEdges, messagesPerDot, stillness } from "./edges.js";
-import { amount, compact, count, duration, plural, rate, sum } from "./format.js";
+import { amount, backlog, compact, count, duration, plural, rate, sum } from "./format.js";
 import { icon } from "./icons.js";
 import { link } from "./route.js";
 import { arrivals, topology } from "./topology.js";
-import { PATTERNS, card, isStuck, meter, stateBadge } from "./widgets.js";
+import { PATTERNS, card, isStuck, isTroubled, meter, stateBadge } from "./widgets.js";
 
 const MAX_POOL_ROWS = 5;
 
@@ -27,7 +27,7 @@ export function picture(queues, workers) {
       h("svg.wires", { "aria-hidden": true, unmanaged: true }),
       h("svg.dots", { "aria-hidden": true, unmanaged: true }),
       h(".titles", { "aria-hidden": true }, [settings.entrances_title, "Queues", "Workers", "Dead queues"].map((name) => h("span", name))),
-      h(".lanes", lanes.map(lane), more(hidden.queues, "quieter queue", "queues")),
+      h(".lanes", lanes.map(lane), more(hidden.queues, queues.some(({ state }) => state === "unknown") ? "more queue" : "quieter queue", "queues")),
       h(".column.pools", pools.length ? pools.map(pool) : vacancy("worker", noWorker), more(hidden.workers, "more worker", "workers")),
       h(".column.deaths", dead.length ? dead.map(deadQueue) : noDead, more(hidden.dead, "more queue", "dead")),
     ),
@@ -66,7 +66,8 @@ function lane({ kind, queues }) {
 }
 
 function queueNode(queue) {
-  const { name, kind, state, ready, wait, patterns } = queue;
+  const { name, kind, state, wait, patterns } = queue;
+  const ready = queue.waiting ?? queue.ready;
   const stuck = isStuck(queue);
   const fill = ready ? Math.min(Math.log10(1 + ready) / 4, 1) : 0;
   const rates = `${rate(arrivals(queue))} in · ${rate(queue.delivered_rate)} out`;
@@ -77,13 +78,13 @@ function queueNode(queue) {
       ".row",
       h("b", bare(name)),
       patterns.length > 0 && h("code.wide", patterns.join(" ")),
-      (stuck || state === "paused") && stateBadge(queue),
-      h("strong", amount(ready), h("span.unseen", " ready")),
+      (isTroubled(queue) || state === "unknown") && stateBadge(queue),
+      h("strong", backlog(queue, amount), h("span.unseen", " waiting")),
     ),
     h(
       ".row",
       h("small.muted", rates, stuck && wait > 0 && h("span.wide", ` · waits ${duration(wait)}`)),
-      h("span.slots.wide", { "--fill": `${Math.ceil(fill * 10) * 10}%` }),
+      ready != null && h("span.slots.wide", { "--fill": `${Math.ceil(fill * 10) * 10}%` }),
     ),
   );
 }
@@ -92,9 +93,9 @@ function pool({ id, workers }) {
   const total = (pick) => sum(workers, pick);
   const [first] = workers;
   const title = workers.length > 1 ? plural(workers.length, "worker") : `${first.host} ${first.pid}`;
-  const busy = `${count(total(({ busy }) => busy))} of ${count(total(({ threads }) => threads))} busy`;
+  const busy = `${count(total(({ busy, late }) => (late ? null : busy)))} of ${count(total(({ threads }) => threads))} busy`;
   const row = (worker) =>
-    h(".row", { key: worker.id }, workers.length > 1 && h("small.muted", `${worker.host} ${worker.pid}`), meter(worker.busy / worker.threads, "Busy threads"));
+    h(".row", { key: worker.id }, workers.length > 1 && h("small.muted", `${worker.host} ${worker.pid}`), !worker.late && meter(worker.busy / worker.threads, "Busy threads"));
   return h(
     "a.node.pool",
     { key: id, "data-node": `pool/${id}`, href: link("workers"), title, "aria-label": `${title}, ${busy}` },

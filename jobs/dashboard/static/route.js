@@ -6,7 +6,8 @@ export const link = (page, parameters = {}) => `#/${page}${query(parameters)}`;
 
 export function route() {
   const [page, search] = location.hash.replace(/^#\/?/, "").split("?");
-  return { page, parameters: Object.fromEntries(new URLSearchParams(search)) };
+  const bare = new URLSearchParams(location.search).has("letter") ? "dead" : "flow";
+  return { page: page || bare, parameters: Object.fromEntries(new URLSearchParams(search)) };
 }
 
 /** Change some choices of the current page, without a new entry in the browser's history. */

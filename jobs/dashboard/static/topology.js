@@ -1,7 +1,7 @@
 // Chooses the nodes and edges of the flow picture. It touches no page.
 
 import { sum } from "./format.js";
-import { PATTERNS, isStuck } from "./widgets.js";
+import { PATTERNS, isTroubled } from "./widgets.js";
 
 const MAX_QUEUES = 9;
 const MAX_WORKER_NODES = 6;
@@ -12,8 +12,7 @@ const byName = (a, b) => a.name.localeCompare(b.name, "en", { numeric: true });
 const laneOf = (queue) => Object.keys(PATTERNS).indexOf(queue.kind);
 const byLane = (a, b) => laneOf(a) - laneOf(b) || byName(a, b);
 const urgency = (queue) =>
-  (isStuck(queue) ? 1e6 + Math.log1p(queue.ready) : 0) +
-  (queue.paused ? 1e3 : 0) +
+  (queue.waiting || queue.ready || queue.running ? 1 : 0) +
   Math.round(Math.log2(1 + (queue.delivered_rate ?? 0) + (queue.produced_rate ?? 0))) * 2 +
   (queue.dead ? 1 : 0);
 
@@ -38,11 +37,13 @@ export function topology(queues, workers) {
   return { lanes, pools, dead, hidden, edges: edgesOf(shown, pools, dead) };
 }
 
-/** Every pattern in use keeps its most urgent queue in the picture. */
+/** Every queue in trouble, however many. Any room that is left goes to one of each pattern, and then the busiest. */
 function mostUrgent(queues) {
+  // With no states to go by, any queue that holds jobs may be in trouble.
+  const troubled = queues.filter((queue) => isTroubled(queue) || (queue.state === "unknown" && queue.ready));
   const ranked = queues.toSorted((a, b) => urgency(b) - urgency(a) || byName(a, b));
   const leaders = Object.keys(PATTERNS).flatMap((kind) => ranked.find((queue) => queue.kind === kind) ?? []);
-  return [...new Set([...leaders, ...ranked])].slice(0, MAX_QUEUES).sort(byName);
+  return [...new Set([...troubled, ...leaders, ...ranked])].slice(0, Math.max(MAX_QUEUES, troubled.length)).sort(byName);
 }
 
 /** A node for each worker while that stays legible, and otherwise for all that serve the same queues. */
@@ -58,7 +59,7 @@ function poolsOf(workers, shown) {
 
 function edgesOf(queues, pools, dead) {
   const serving = (queue) => pools.filter((pool) => pool.workers.some(({ queues }) => queues.includes(queue.name)));
-  const taken = (queue, pool) => sum(pool.workers, (worker) => worker.rates[queue.name]);
+  const taken = (queue, pool) => sum(pool.workers, (worker) => (worker.queues.includes(queue.name) ? worker.rates[queue.name] : 0));
   const feeding = (queue) => [
     { from: `entrance/${queue.kind}`, to: `queue/${queue.name}`, tone: queue.kind, rate: arrivals(queue) },
     ...serving(queue).map((pool) => ({

@@ -15,6 +15,7 @@ const STATES = {
   paused: ["Paused", "info"],
   unserved: ["No worker", "warn"],
   backed_up: ["Backed up", "warn"],
+  throttled: ["Throttled", "info"],
   flowing: ["Flowing", "good"],
   idle: ["Idle", ""],
   unknown: ["Unknown", ""],
@@ -23,6 +24,7 @@ const STATES = {
 export const badge = (text, tone) => h("span.badge", { class: tone }, text);
 export const stateBadge = (queue) => badge(...STATES[queue.state]);
 export const isStuck = (queue) => STATES[queue.state][1] === "warn";
+export const isTroubled = (queue) => ["warn", "info"].includes(STATES[queue.state][1]);
 export const queueLink = (name) => h("a", { href: link("queues", { queue: name }) }, name);
 
 export const heading = (title, text, ...tools) =>
@@ -33,6 +35,8 @@ export const card = (title, aside, ...content) =>
 
 export const empty = (symbol, title, ...text) =>
   h(".empty", { key: "empty" }, icon(symbol), h("strong", title), h("p.muted", text));
+
+export const unreadable = (what, server) => empty("warning", `${what} cannot be read`, `That needs ${server}. This page recovers by itself.`);
 
 export const notice = (tone, ...text) => h("p.notice", { class: tone }, icon(tone === "info" ? "info" : "warning"), h("span", text));
 
@@ -64,14 +68,22 @@ export function searchBox(label, value = "") {
 /** Columns are {name, cell, kind, order}. `kind` is CSS classes, and `order` makes a column sortable. */
 export function table(columns, rows, keyOf, sort) {
   const order = columns.find((column) => column.order && column.name === sort)?.order;
-  const sorted = order ? rows.toSorted((a, b) => (order(b) ?? -1) - (order(a) ?? -1)) : rows;
+  const sorted = heldStill(order ? rows.toSorted((a, b) => (order(b) ?? -1) - (order(a) ?? -1)) : rows, keyOf);
   const head = ({ name, kind, order }) => {
     const onclick = () => choose({ sort: name === sort ? null : name });
     const props = { class: kind, scope: "col", "aria-sort": order && name === sort ? "descending" : null };
     return h("th", props, order ? h("button.plain", { onclick }, name) : h("span", name));
   };
-  const row = (item) => h("tr", { key: keyOf(item) }, columns.map(({ cell, kind }) => h("td", { class: kind }, cell(item))));
+  const row = (item) => h("tr", { key: keyOf(item), "data-key": keyOf(item) }, columns.map(({ cell, kind }) => h("td", { class: kind }, cell(item))));
   return h(".scroll", { key: "table" }, h("table", h("thead", h("tr", columns.map(head))), h("tbody", sorted.map(row))));
+}
+
+/** While the pointer or the focus is on a row, the rows keep their places, and new ones come last. */
+function heldStill(rows, keyOf) {
+  const inUse = document.querySelectorAll("tbody:is(:hover, :has(:focus-visible)) > tr");
+  const places = new Map([...inUse].map((row, place) => [row.dataset.key, place]));
+  const place = (row) => places.get(String(keyOf(row))) ?? places.size;
+  return rows.toSorted((a, b) => place(a) - place(b));
 }
 
 /** A column of numbers, with its zeros dimmed. */

@@ -8,6 +8,7 @@ import { badge, card, empty, figures, heading, queueLink, searchBox, stat, table
 export default {
   title: "Actors",
   symbol: "actor",
+  needs: "Redis",
   subject: ({ actor, queue }) => (actor ? `${queue}/${actor}` : ""),
   load: ({ actor, queue }) => get("history", { actor, queue }),
   draw: (live, parameters, history) => (parameters.actor ? one : all)(live, parameters, history),
@@ -22,6 +23,7 @@ const COLUMNS = [
   figures("Done", (row) => row.done),
   figures("Retries", (row) => row.retried, count, "wide"),
   figures("Dead", (row) => row.dead),
+  figures("Cancelled", (row) => row.cancelled, count, "wide"),
   figures("Wait p95", (row) => row.wait.p95, duration, "wide"),
   figures("Run p50", (row) => row.run.p50, duration, "wide"),
   figures("Run p95", (row) => row.run.p95, duration),
@@ -35,6 +37,7 @@ function all(live, { q = "", sort }, history) {
     live.breakers?.length > 0 && breakers(live.breakers),
     h("section.card.list", { key: "list" }, actorTable(matching, sort)),
     live.schedules?.length > 0 && schedules(live.schedules, live.now),
+    !live.breakers && h("p.muted", "Open breakers and cron are not known at the moment."),
   ];
 }
 
@@ -47,7 +50,7 @@ function one(live, { actor, queue }, history) {
     heading(actor, queue && ["An actor of ", queueLink(queue), ". The depth is that of the whole queue."]),
     h(
       ".stats",
-      stat("Done", count(hour?.done), "in the last hour"),
+      stat("Done", count(hour?.done), `in the last hour · ${count(hour?.cancelled)} cancelled`),
       stat("Retries", count(hour?.retried), `${count(hour?.deferred)} deferred`),
       stat("Dead", dead, "in the last hour"),
       stat("Run time, p95", duration(hour?.run.p95), `p50 ${duration(hour?.run.p50)} · p99 ${duration(hour?.run.p99)}`),
@@ -59,7 +62,7 @@ function one(live, { actor, queue }, history) {
 }
 
 export function actorTable(rows, sort) {
-  if (!rows) return h("p.muted.loading", "Not read yet");
+  if (!rows) return h("p.muted.loading", "The actors are not known at the moment.");
   if (!rows.length) return empty("actor", "No actors to show", "An actor is listed for an hour after it runs.");
   return table(COLUMNS, rows.toSorted((a, b) => a.actor.localeCompare(b.actor)), (row) => `${row.queue}/${row.actor}`, sort);
 }

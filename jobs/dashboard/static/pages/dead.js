@@ -3,19 +3,21 @@ import { ask, run } from "../dialogs.js";
 import { h } from "../dom.js";
 import { ago, count, moment, plural } from "../format.js";
 import { icon } from "../icons.js";
-import { openLetter } from "../letter.js";
+import { letterLink } from "../letter.js";
+import { isDown } from "../readings.js";
 import { choose } from "../route.js";
-import { badge, button, empty, heading, meter, notice, searchBox, table } from "../widgets.js";
+import { badge, button, empty, heading, meter, notice, searchBox, table, unreadable } from "../widgets.js";
 
 export default {
   title: "Dead letters",
   symbol: "dead",
+  needs: settings.broker,
   load: ({ q, queue, group, page }) => get("dead", { q, queue, group, page }),
   draw: (live, parameters, found) => [
     heading("Dead letters", found?.count ? summary(found) : "Jobs that failed for good, by error.", queueChoice(live, parameters), searchBox("Search errors, arguments, ids", parameters.q)),
     found && freshness(found),
     found?.error && !live.outages.length && notice("warn", found.error),
-    found && h("section.card.groups", { key: "groups" }, groups(found, parameters)),
+    h("section.card.groups", { key: "groups" }, isDown(live, settings.broker) ? unreadable("The dead letters", settings.broker) : found && groups(found, parameters)),
   ],
 };
 
@@ -51,7 +53,8 @@ function groups(found, parameters) {
   ];
 }
 
-function nothing({ read_at }, { q, queue }) {
+function nothing({ read_at, error }, { q, queue }) {
+  if (error) return unreadable("The dead letters", settings.broker);
   if (!read_at) return empty("clock", "Not read yet", "The dead letters appear as they are read.");
   if (q || queue) return empty("search", "Nothing matches", "Try other words, or all queues.");
   return empty("check", "No dead letters", "A job that fails for good is kept here, with its traceback and arguments.");
@@ -94,9 +97,9 @@ function groupButtons({ key, queue, actor, error, count, last_died_at }, { q }) 
 
 function letters(one, { open: { letters, page, pages }, now }) {
   const columns = [
-    { name: "Job", cell: (letter) => h("button.plain.link.id", { title: letter.id, onclick: () => openLetter(letter) }, letter.id) },
+    { name: "Job", cell: (letter) => letterLink(letter, { class: "id", title: letter.id }, letter.id) },
     { name: "Arguments", kind: "clipped", cell: (letter) => h("code.bare", letter.preview) },
-    { name: "Attempts", kind: "number wide", cell: (letter) => letter.attempts },
+    { name: "Attempts", kind: "number wide", cell: (letter) => count(letter.died_at ? letter.attempts : null) },
     { name: "Died", kind: "number wide", cell: (letter) => h("span", { title: moment(letter.died_at) }, ago(letter.died_at, now)) },
   ];
   const turn = (text, to) => h("button.button", { "aria-disabled": to < 1 || to > pages, onclick: () => to >= 1 && to <= pages && choose({ page: to }) }, text);

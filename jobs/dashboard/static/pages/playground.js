@@ -1,12 +1,16 @@
+import { settings } from "../api.js";
 import { run } from "../dialogs.js";
 import { h } from "../dom.js";
-import { count, plural, rate, sum } from "../format.js";
+import { backlog, count, plural, rate, sum } from "../format.js";
 import { icon } from "../icons.js";
 import { connect, picture } from "../picture.js";
 import { redraw } from "../route.js";
-import { PATTERNS, button, card, empty, heading, notice, stat } from "../widgets.js";
+import { PATTERNS, button, card, empty, finding, heading, notice, stat, unreadable } from "../widgets.js";
 
-let chosen = null; // What the controls say, once someone has touched them.
+let draft = null; // {plan, over}: what the controls say, until the plan that they were set `over` changes.
+const stamp = ({ plan, running }) => JSON.stringify([plan, running]);
+
+const REASONS = ["busy", "broadcast"];
 
 export default {
   title: "Playground",
@@ -19,25 +23,33 @@ export default {
     return [
       heading("Playground", "Real messages, through the real broker, to real worker processes."),
       controls(playground),
-      playground.error && notice("bad", playground.error),
+      playground.error && !live.outages.length && notice("bad", playground.error),
       playground.running && counters(playground, queues),
-      playground.running && queues.length ? picture(queues, workers) : card("Message flow", "", waiting(playground)),
+      h(".stack.tight.findings", { key: "findings" }, live.findings?.filter(({ code, queue }) => playground.queues.includes(queue) && REASONS.includes(code)).map(finding)),
+      playground.running && queues.length ? picture(queues, workers) : card("Message flow", "", waiting(playground, live)),
     ];
   },
 };
 
-function waiting({ running }) {
+function waiting({ running }, live) {
+  if (live.stale || (running && !live.queues_known)) return unreadable("The flow", settings.broker);
   if (running) return empty("clock", "Starting the consumers", "Each is a worker process of its own.");
   return empty("play", "Nothing is being sent", "Choose a pattern and press Start. Then raise the rate until the queue backs up.");
 }
 
 function controls(playground) {
-  const plan = chosen ?? playground.plan;
+  if (draft && !draft.sending && draft.over !== stamp(playground)) draft = null;
+  const plan = draft?.plan ?? playground.plan;
   const set = (changes) => {
-    chosen = { ...plan, ...changes };
+    draft = { plan: { ...plan, ...changes }, over: stamp(playground), sending: draft?.sending };
     redraw();
   };
-  const start = () => run("playground/start", chosen ?? plan);
+  const start = async () => {
+    const sent = (draft = { plan: draft?.plan ?? plan, over: stamp(playground), sending: true });
+    const done = await run("playground/start", sent.plan);
+    if (draft) draft.sending = false;
+    if (draft === sent && !done) draft = null;
+  };
   const apply = () => playground.running && start();
   const option = ([kind, { name, rule }]) =>
     h(
@@ -63,13 +75,14 @@ function controls(playground) {
 }
 
 function counters({ sent, delivered_before, plan, capacity }, queues) {
-  const total = (name) => sum(queues, (queue) => queue[name]);
+  const total = (name) => (queues.length ? sum(queues, (queue) => queue[name]) : null);
+  const delivered = total("delivered") == null || delivered_before == null ? null : Math.max(total("delivered") - delivered_before, 0);
   return h(
     ".stats",
     { key: "stats" },
     stat("Produced", count(sent), `${rate(plan.rate)} asked for`),
-    stat("Delivered", count(Math.max(total("delivered") - delivered_before, 0)), `to ${plural(plan.consumers, "consumer")}`),
-    stat("In queue", count(total("ready")), `${count(total("running"))} running`),
+    stat("Delivered", count(delivered), `to ${plural(plan.consumers, "consumer")}`),
+    stat("In queue", backlog({ waiting: total("waiting"), ready: total("ready") }), `${count(total("running"))} running`),
     stat("Throughput", rate(total("delivered_rate")), `a consumer takes about ${rate(capacity)}`),
   );
 }

@@ -2,16 +2,17 @@ import { get, settings } from "../api.js";
 import { lastHour } from "../charts.js";
 import { run } from "../dialogs.js";
 import { h } from "../dom.js";
-import { compact, count, duration, plural, rate } from "../format.js";
+import { backlog, compact, count, duration, plural, rate } from "../format.js";
 import { icon } from "../icons.js";
 import { link } from "../route.js";
-import { PATTERNS, badge, button, card, empty, figures, finding, heading, isStuck, queueLink, searchBox, stat, stateBadge, table } from "../widgets.js";
+import { PATTERNS, badge, button, card, empty, figures, finding, heading, isTroubled, queueLink, searchBox, stat, stateBadge, table, unreadable } from "../widgets.js";
 import { actorTable, breakers, schedules } from "./actors.js";
 import { nothingYet } from "./flow.js";
 
 export default {
   title: "Queues",
   symbol: "queue",
+  needs: "Redis",
   subject: ({ queue }) => queue,
   load: ({ queue }) => get("history", { queue }),
   draw: (live, parameters, history) => (parameters.queue ? one : all)(live, parameters, history),
@@ -21,7 +22,7 @@ const SHOWN_OTHERWISE = ["paused", "dead"];
 const COLUMNS = [
   { name: "Queue", kind: "name", cell: (queue) => h(".row", kindIcon(queue), queueLink(queue.name), hotBadge(queue)) },
   { name: "State", cell: stateBadge },
-  figures("Ready", (queue) => queue.ready),
+  { ...figures("Waiting", (queue) => queue.waiting ?? queue.ready), cell: (queue) => h("span", { class: !(queue.waiting ?? queue.ready) && "faint" }, backlog(queue)) },
   figures("Running", (queue) => queue.running, count, "wide"),
   figures("Wait", (queue) => queue.wait, duration, "wide"),
   figures("In", (queue) => queue.produced_rate, rate, "wide"),
@@ -34,11 +35,10 @@ const COLUMNS = [
 function all(live, { q = "", sort }, history) {
   const needle = q.trim().toLowerCase();
   const matching = live.queues.filter((queue) => queue.name.toLowerCase().includes(needle));
-  const needsAttention = (queue) => isStuck(queue) || queue.paused === true;
-  const rows = matching.toSorted((a, b) => needsAttention(b) - needsAttention(a));
+  const rows = matching.toSorted((a, b) => isTroubled(b) - isTroubled(a));
   const list = rows.length ? table(COLUMNS, rows, (queue) => queue.name, sort) : empty("search", "No queue matches", "Try another name.");
   return [
-    heading("Queues", `${plural(live.queues.length, "queue")}. Those that need attention come first.`, searchBox("Find a queue", q)),
+    heading("Queues", live.queues_known ? `${plural(live.queues.length, "queue")}. Those that need attention come first.` : "Their number is not known at the moment.", searchBox("Find a queue", q)),
     h("section.card.list", live.queues.length ? list : nothingYet(live)),
     h("h2.section", "All queues, in the last hour"),
     lastHour(history),
@@ -47,6 +47,7 @@ function all(live, { q = "", sort }, history) {
 
 function one(live, { queue: name, sort }, history) {
   const queue = live.queues.find((queue) => queue.name === name);
+  if (!queue && !live.queues_known) return [heading(name, ""), h(".card", unreadable("This queue", settings.broker))];
   if (!queue) return [heading(name, ""), h(".card", empty("queue", "There is no such queue", h("a", { href: link("queues") }, "See all queues")))];
   const own = (items) => items?.filter((item) => item.queue === name);
   const about = [PATTERNS[queue.kind].name, queue.patterns.map((pattern) => [" ", h("code", pattern)])];
@@ -56,7 +57,7 @@ function one(live, { queue: name, sort }, history) {
     h(
       ".stats",
       { key: "stats" },
-      stat("Ready", count(queue.ready), `${count(queue.running)} running · ${count(queue.throttled)} throttled`),
+      stat("Waiting", backlog(queue), `${count(queue.ready)} ready · ${count(queue.throttled)} throttled · ${count(queue.running)} running`),
       stat("Wait", duration(queue.wait), `${queue.workers == null ? "Unknown workers" : plural(queue.workers, "worker")}`),
       stat("Throughput", rate(queue.delivered_rate), `${rate(queue.produced_rate)} coming in`),
       stat("Dead letters", deadLink(queue), `${rate(queue.error_rate)} failing`),
@@ -96,7 +97,7 @@ function deadLink({ name, dead }) {
 }
 
 function pauseButton({ name, paused, kind }) {
-  if (settings.read_only || (kind === "broadcast" && !paused)) return null;
+  if (settings.read_only || paused == null || (kind === "broadcast" && !paused)) return null;
   const [symbol, text, path] = paused ? ["play", "Resume", "resume"] : ["pause", "Pause", "pause"];
   return button(symbol, text, () => run(path, { queue: name }), { "aria-label": `${text} ${name}` });
 }

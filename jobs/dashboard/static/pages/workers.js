@@ -2,7 +2,7 @@ import { settings } from "../api.js";
 import { ask } from "../dialogs.js";
 import { h } from "../dom.js";
 import { ago, bytes, count, percent, plural, rate, span, sum } from "../format.js";
-import { badge, button, card, empty, heading, meter, queueLink, table } from "../widgets.js";
+import { badge, button, card, empty, heading, meter, queueLink, table, unreadable } from "../widgets.js";
 import { actorLink } from "./actors.js";
 
 const MAX_JOBS = 100;
@@ -24,7 +24,7 @@ function summary(workers) {
 }
 
 function nobody(workers) {
-  if (!workers) return empty("warning", "The workers cannot be read", "They appear when Redis is back.");
+  if (!workers) return unreadable("The workers", "their heartbeats in Redis");
   return empty("worker", "No worker is running", "Start one with ", h("code", "jobsctl worker tasks"), ".");
 }
 
@@ -35,14 +35,15 @@ function process(worker, now) {
   return h(
     "article.card.worker",
     { key: id },
-    h(".row", h("h2", { title: host }, host), h("span.muted", `pid ${pid}`), trouble(worker)),
+    h(".row", h("h2", { title: host }, host), h("span.muted", `pid ${pid}`), trouble(worker, now)),
     meter(busy / threads, "Busy threads"),
     h("dl", fact("Busy", `${busy} of ${threads}`), worker.tasks > 0 && fact("Async", `${worker.busy_tasks} of ${worker.tasks}`), fact("Memory", bytes(worker.memory)), fact("Rate", rate(worker.rate)), fact("Up", span(now - worker.started_at))),
     h("small.muted", { title: queues.join(", ") }, queues.slice(0, MAX_QUEUE_NAMES).join(", "), others > 0 && ` and ${others} more`),
   );
 }
 
-function trouble({ connected, alarm, draining }) {
+function trouble({ late, seen_at, connected, alarm, draining }, now) {
+  if (late) return badge(`Silent for ${span(now - seen_at)}`, "warn");
   if (!connected) return badge("Disconnected", "bad");
   return alarm ? badge("Broker alarm", "bad") : draining && badge("Draining", "warn");
 }
@@ -50,16 +51,17 @@ function trouble({ connected, alarm, draining }) {
 function running(workers, now) {
   const jobs = workers.flatMap((worker) => worker.jobs.map((job) => ({ ...job, worker })));
   const oldest = jobs.sort((a, b) => a.started_at - b.started_at).slice(0, MAX_JOBS);
+  const runningFor = (job) => span((job.worker.late ? job.worker.seen_at : now) - job.started_at);
   const columns = [
-    { name: "Job", kind: "name", cell: (job) => [actorLink(job), h("small.muted.under.wide", job.id)] },
+    { name: "Job", kind: "name", cell: (job) => [actorLink(job), h("small.muted.under", job.id), h("small.muted.under.narrow", `${runningFor(job)} on ${job.worker.host} ${job.worker.pid}`)] },
     { name: "Queue", kind: "wide", cell: (job) => queueLink(job.queue) },
     { name: "Worker", kind: "wide", cell: ({ worker }) => `${worker.host} ${worker.pid}` },
     { name: "Progress", kind: "prose", cell: progress },
     { name: "Attempt", kind: "number wide", cell: (job) => job.attempt },
-    { name: "Running for", kind: "number wide", cell: (job) => span(now - job.started_at) },
+    { name: "Running for", kind: "number wide", cell: runningFor },
     { name: "Action", kind: "action", cell: (job) => !settings.read_only && cancelButton(job) },
   ];
-  const list = jobs.length ? table(columns, oldest, (job) => job.id) : empty("check", "Nothing is running", "The workers are waiting for jobs.");
+  const list = jobs.length ? table(columns, oldest, (job) => `${job.worker.id}/${job.queue}/${job.id}`) : empty("check", "Nothing is running", "No worker has reported a running job.");
   return card("Running jobs", jobs.length > MAX_JOBS ? `The ${MAX_JOBS} oldest` : "Oldest first", list);
 }
 
@@ -68,7 +70,7 @@ function progress({ progress, note }) {
   return [h(".row", meter(progress, "Progress"), h("small", percent(progress))), h("small.muted.under", note)];
 }
 
-function cancelButton({ id, actor, queue }) {
+function cancelButton({ id, actor, queue, attempt }) {
   const copies = queue.includes(":") ? " It is an event, so its copies for other subscribers are cancelled too." : "";
   const question = {
     title: `Cancel ${actor}?`,
@@ -76,13 +78,13 @@ function cancelButton({ id, actor, queue }) {
     verb: "Cancel the job",
     danger: true,
     path: "cancel",
-    body: { id },
+    body: { id, attempt },
   };
   return button("close", "Cancel", () => ask(question), { "aria-label": `Cancel ${actor} ${id}` });
 }
 
 function autoscaler(decisions, now) {
-  if (!decisions) return null;
+  if (!decisions) return card("Autoscaler", "", h("p.muted.loading", "Its decisions are not known at the moment."));
   const change = ({ before, wanted, after, dry_run }) =>
     h(".row", h("b", `${before} → ${dry_run ? wanted : after}`), dry_run ? badge("Dry run") : wanted !== after && badge(`Wanted ${wanted}`, "warn"));
   const columns = [

@@ -1,0 +1,158 @@
+"""While a server is down or hangs, the page makes nothing up."""
+
+import re
+
+import pytest
+from selenium.webdriver import Keys
+
+import jobs
+from support import wait_until
+from support.dashboard import PAGES, counter, start_dashboard
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+CLAIMS = re.compile(
+    "Idle|Flowing|Backed up|No worker|Paused|Live$|No queues|no such queue|Nothing is running|No actors|"
+    r"No decisions|jobsctl worker|quieter|\b0 queues",
+    re.MULTILINE,
+)
+FIGURES = (
+    ".stat strong, .stat small, .node strong, .node.queue small, td.number, .legend b, .scale, .worker dd"
+)
+FROM_BROKER = ".node.queue strong, .node.dead strong, td.number:is(:nth-child(3), :nth-child(9))"
+
+
+def visit(browser, page):
+    browser.run("location.hash = arguments[0]", f"#/{page}")
+    browser.find(f"nav a[aria-current][href='#/{page.partition('?')[0]}']")
+    return browser.find("main").text
+
+
+def figures(browser, but="nothing"):
+    script = """
+        const [all, but] = arguments;
+        return [...document.querySelectorAll(all)].filter(e => !e.matches(but)).map(e => e.textContent);
+    """
+    return [
+        text for text in browser.run(script, FIGURES, but) if re.search(r"\d", re.sub(r"p\d\d", "", text))
+    ]
+
+
+def test_no_page_makes_anything_up(shop, module_app, browser, proxy):
+    jobs.pause("emails")
+    with jobs.bulk():
+        for number in range(30):
+            shop.send_receipt.send(number)
+    shop.charge.send("stolen")
+    shop.wait_for_file.send("never")
+    rabbitmq, redis = proxy(module_app.broker_url), proxy(module_app.redis_url)
+    rabbitmq.refuse()
+    dashboard = start_dashboard(
+        module_app, "--playground", env={"JOBS_BROKER_URL": rabbitmq.url, "JOBS_REDIS_URL": redis.url}
+    )
+    web = proxy(dashboard.url)
+    browser.open(f"{web.url}#/queues?queue=emails")
+    browser.find("main", "This queue cannot be read")
+    rabbitmq.resume()
+
+    def without_redis(page, text):
+        assert not CLAIMS.search(text)
+        known = f"{FROM_BROKER}, [data-stat='In queue'] *, [data-stat=Waiting] *, [data-stat='Dead letters'] strong"
+        assert figures(browser, known) == []
+        if page == "flow":
+            assert browser.find(".queue[title=emails]").text.split()[:3] == ["emails", "Unknown", "30+"]
+            assert browser.texts(".queue.broadcast strong") == ["– waiting"]
+            assert browser.texts("[data-stat='In queue'] small") == ["– running · 0 delayed"]
+
+    def without_rabbitmq(page, text):
+        assert not re.search(
+            "Idle|Flowing|Backed up|No worker|Paused|No dead|No queues|no such|quieter", text
+        )
+        if page.startswith(("flow", "queues")):  # The last hour, and the workers, come from Redis.
+            assert figures(browser, ".chart *, section:not(.list) td") == []
+
+    def without_either(page, text):
+        assert not CLAIMS.search(text) and not re.search("No dead|Nothing is being sent", text)
+        assert figures(browser) == []
+
+    for name, server, check in [
+        ("Redis", redis, without_redis),
+        ("RabbitMQ", rabbitmq, without_rabbitmq),
+        ("dashboard", web, without_either),
+    ]:
+        for fail in (server.refuse, server.stall):
+            visit(browser, "flow")
+            browser.find(".queue[title=emails]", "Paused", timeout=60)
+            wait_until(lambda: not browser.texts("#problems > *") and counter(browser, "Throughput") >= 0)
+            fail()
+            assert (
+                "last read"
+                in browser.find("#problems strong", name, timeout=60).find_element("xpath", "..").text
+            )
+            assert browser.texts("#health") != ["Live"]
+            for number, page in enumerate([*PAGES, "playground"]):
+                print(name, fail.__name__, page)
+                check(page, visit(browser, page))
+                browser.screenshot(f"{name}-{fail.__name__}-{number}")
+            server.resume()
+
+    redis.refuse()
+    without = {"JOBS_REDIS_URL": redis.url}
+    told = module_app.cli("doctor", env=without).stdout + module_app.cli("status", env=without).stdout
+    assert "Only Redis knows whether it is paused" in told
+    assert "no worker" not in told.lower()
+
+
+def test_the_playground_through_outages_and_from_two_tabs(make_app, broker_url, own_redis, browser, proxy):
+    def rate():
+        return counter(browser, "Throughput")
+
+    def dashes():
+        return browser.texts(":is([data-stat=Delivered], [data-stat=Throughput]) strong") == ["–", "–"]
+
+    rabbitmq = proxy(broker_url)
+    dashboard = start_dashboard(make_app(rabbitmq.url, own_redis.url, "playground-outages"), "--playground")
+    browser.open(f"{dashboard.url}#/playground")
+    browser.find("input[name=consumers]").send_keys(Keys.HOME)
+    browser.find("input[name=rate]").send_keys(Keys.HOME, *[Keys.RIGHT] * 3)
+    browser.click("button", "Start")
+    browser.find(".toast", "Sending 4 a second", timeout=90)
+    with browser.other_tab(f"{dashboard.url}#/playground"):
+        browser.find(".slider", "4/s")
+        browser.find("input[name=rate]").send_keys(Keys.RIGHT)
+        browser.find(".toast", "Sending 5 a second")
+    browser.find(".slider", "5/s")
+    assert browser.find("input[name=rate]").get_property("value") == "5"
+    wait_until(lambda: rate() > 0)
+
+    own_redis.kill()
+    browser.find("#problems", "Redis is down")
+    assert dashes()
+    sent = counter(browser, "Produced")
+    wait_until(lambda: counter(browser, "Produced") > sent + 50)  # The counts that the worker saves up.
+    own_redis.start()
+    rates, sent = [], counter(browser, "Produced")
+    wait_until(lambda: rates.append(rate()) or (counter(browser, "Produced") > sent + 25 and rates[-1] > 0))
+    # One consumer ends ten jobs a second at most, and a heartbeat may fall on either side of a look.
+    assert not [each for each in rates if each > 20]
+
+    rabbitmq.refuse()
+    browser.find("#problems", "RabbitMQ is down")
+    assert dashes() and browser.texts("[data-stat='In queue'] strong") == ["–"]
+    browser.screenshot("playground-down")
+    browser.click("button", "Stop")
+    browser.find(".toast", "Stopped the playground", timeout=90)
+    rabbitmq.resume()
+    dashboard.wait_for_queue("playground", ready=0, consumers=0, state="idle")
+    browser.find("#health", "Live")
+    browser.find("button", "Start")
+    assert browser.texts(".notice, .toast.bad") == []
+
+
+def test_the_playground_shows_the_backlog_of_a_broadcast_at_three_times_capacity(app, browser):
+    dashboard = start_dashboard(app, "--playground")
+    assert "message" in dashboard.act("playground/start", pattern="broadcast", rate=30, consumers=1).json
+    browser.open(f"{dashboard.url}#/playground")
+    browser.find(".findings", "more consumers cannot clear a broadcast")
+    wait_until(lambda: counter(browser, "In queue") >= 30)
+    browser.screenshot("playground-broadcast")
