@@ -105,6 +105,16 @@ def shared_postgres(request):
         yield server
 
 
+@pytest.fixture(scope="session")
+def shared_mysql(request, tmp_path_factory):
+    from support.mysql import MySQL
+
+    with installation_shown(request):
+        server = MySQL(tmp_path_factory.mktemp("mysql"))
+    with server:
+        yield server
+
+
 @pytest.fixture
 def postgres_url(shared_postgres):
     url = shared_postgres.create_database()

@@ -27,7 +27,7 @@ from jobs.outbox.relay import Relay
     "--poll",
     type=values.seconds,
     metavar="TIME",
-    show_default="1s, or 100ms on SQLite",
+    show_default="1s, or 100ms where none can come",
     help="How often to look for rows without a notification.",
 )
 @click.option(
@@ -47,7 +47,7 @@ def command(
     broker = loader.load(modules)
     logs.set_up("info", log_format)
     outbox = _at(database) if database else _configured(broker)
-    relay = Relay(broker, outbox, poll=poll, counting=http is not None)
+    relay = Relay(broker, outbox, poll=poll, watched=http is not None)
     with ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGINT):
             stack.callback(signal.signal, number, signal.signal(number, lambda *_: relay.stop()))

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 from jobs.client.hooks import Middleware
 from jobs.core.errors import ConfigError
 
-VENDORS = ("postgresql", "sqlite")
+MYSQL = ("mysql", "mariadb")
+VENDORS = ("postgresql", *MYSQL, "sqlite")
 
 
 class Connection(Protocol):
@@ -38,7 +39,9 @@ class Database(Connection, Protocol):
 
 def check_vendor(vendor: str) -> None:
     if vendor not in VENDORS:
-        raise ConfigError(f"The outbox needs PostgreSQL or SQLite, and this database is {vendor}.")
+        raise ConfigError(
+            f"The outbox needs MySQL, MariaDB, PostgreSQL or SQLite, and this database is {vendor}."
+        )
 
 
 class OutboxWriter(Middleware):

@@ -6,10 +6,11 @@ import logging
 import math
 import random
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
-from jobs.core.errors import BrokerUnavailable, ConfigError, Error
+from jobs.core.background import Periodic
+from jobs.core.errors import ConfigError, Error
 from jobs.core.logs import OutageLog
 from jobs.outbox import table
 from jobs.outbox.database import Database
@@ -21,17 +22,18 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("jobs.outbox")
 
-POLL = {"postgresql": 1.0, "sqlite": 0.1}
+_POLL_IF_NOTIFIED, _POLL = 1.0, 0.1
+_PING_EVERY = 1.0
 _PAUSE_IN_OUTAGE = 1.0
 _COUNT_EVERY = 2.0
 _KEEPS_TRYING = "%s The rows stay in the outbox, and the relay keeps trying."
 
 
 class Relay:
-    """With `counting`, it keeps `backlog` up to date for the metrics."""
+    """If it is `watched`, it keeps `backlog` and `unready()` up to date."""
 
     def __init__(
-        self, broker: Broker, database: Database, *, poll: float | None = None, counting: bool = False
+        self, broker: Broker, database: Database, *, poll: float | None = None, watched: bool = False
     ) -> None:
         self.relayed = 0
         self.backlog: table.Backlog | None = None
@@ -39,8 +41,10 @@ class Relay:
         self._database = database
         self._forwarder = Forwarder(broker, database)
         self._wakeups = Wakeups(database)
-        self._poll = poll or POLL[database.vendor]
-        self._next_count = 0.0 if counting else math.inf
+        self._poll = poll
+        self._watched = watched
+        self._ping_failure: str | None = None
+        self._next_count = 0.0 if watched else math.inf
         self._expected_back = math.inf
         self._database_outage = OutageLog(log, _KEEPS_TRYING, "The database is back.")
         self._broker_outage = OutageLog(log, _KEEPS_TRYING, "The broker is back.")
@@ -48,7 +52,9 @@ class Relay:
 
     def run(self) -> None:
         """Relay until `stop()`."""
-        with closing(self._wakeups), closing(self._database):
+        with closing(self._wakeups), closing(self._database), ExitStack() as stack:
+            if self._watched:
+                stack.callback(Periodic("ping", self._ping, _PING_EVERY).start().stop)
             while not self._stopping:
                 self._expected_back = time.monotonic() + self._forwarder.patience
                 try:
@@ -84,13 +90,18 @@ class Relay:
         return "The relay is stuck." if time.monotonic() > self._expected_back else None
 
     def unready(self) -> str | None:
+        """It asks no server, so that a probe is answered at once."""
         if self._database_outage.problem or not self._ready:
             return "The database is unavailable."
+        backend = self._broker.backend
+        return self._ping_failure or (None if backend.connected else f"{backend.name} is unavailable.")
+
+    def _ping(self) -> None:
         try:
             self._broker.backend.ping()
-        except BrokerUnavailable as error:
-            return str(error)
-        return None
+            self._ping_failure = None
+        except Error as error:
+            self._ping_failure = str(error)
 
     def _turn(self) -> tuple[float, bool]:
         """How long to wait before the next turn, and whether a new row ends the wait."""
@@ -113,7 +124,8 @@ class Relay:
             self._broker_outage.note(None)
         if done.sent or done.failed or done.contended:
             return _pause(done), False
-        return min(self._poll, max(self._next_count - time.monotonic(), 0)), True
+        poll = self._poll or (_POLL_IF_NOTIFIED if self._wakeups.notified else _POLL)
+        return min(poll, max(self._next_count - time.monotonic(), 0)), True
 
     def _forward(self) -> Forwarded:
         done = self._forwarder.forward()

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jobs.outbox.database import Connection, Database
+from jobs.outbox.database import MYSQL, Connection, Database
 
 TABLE = "jobs_outbox"
 BATCH_ROWS = 1000
@@ -77,22 +77,28 @@ def claim(database: Database, patience: float | None) -> Iterator[Batch]:
         with _turn(database) as ours:
             yield _read(database, _READY) if ours else Batch([], contended=True)
         return
-    with database.transaction():
-        if patience is not None:  # A relay that freezes or is cut off would keep its rows for ever.
-            limit = min(math.ceil(patience * 1000), 2**31 - 1)
-            database.execute(f"SET LOCAL idle_in_transaction_session_timeout = {limit}")
+    with database.transaction(), _expiring(database, patience):
         yield _read(database, _READY + "FOR UPDATE SKIP LOCKED")
 
 
 def remove(database: Database, ids: list[int]) -> None:
     if ids:
-        database.execute(f"DELETE FROM {TABLE} WHERE id IN ({_listed(ids)})")
+        database.execute(f"{delete_by_id(database, TABLE)} WHERE id IN ({listed(ids)})")
+
+
+def delete_by_id(database: Connection, name: str) -> str:
+    """Left to itself, MySQL may scan a small table, and so wait for every row that others have locked."""
+    return (
+        f"DELETE {name} FROM {name} FORCE INDEX (PRIMARY)"
+        if database.vendor in MYSQL
+        else f"DELETE FROM {name}"
+    )
 
 
 def rest(database: Database, ids: list[int], seconds: float, refusals: int, error: str) -> None:
     database.execute(
         f"UPDATE {TABLE} SET retry_at = :at, refusals = :refusals, error = :error "
-        f"WHERE id IN ({_listed(ids)})",
+        f"WHERE id IN ({listed(ids)})",
         at=time.time() + seconds,
         refusals=refusals,
         error=error,
@@ -119,7 +125,7 @@ def _read(database: Database, query: str) -> Batch:
     if not ids:
         return Batch([], contended)
     rows = database.execute(
-        f"SELECT id, refusals, {_COLUMNS} FROM {TABLE} WHERE id IN ({_listed(ids)}) ORDER BY id"
+        f"SELECT id, refusals, {_COLUMNS} FROM {TABLE} WHERE id IN ({listed(ids)}) ORDER BY id"
     )
     return Batch([Row(row[0], row[1], Entry(*row[2:])) for row in rows], contended)
 
@@ -130,9 +136,24 @@ def _first_rows_elsewhere(database: Database, ours: list[int]) -> dict[int, int]
         return {}
     rows = database.execute(
         f"SELECT order_hash, min(id) FROM {TABLE} WHERE id < {ours[-1]:d} AND order_hash IS NOT NULL "
-        f"AND id NOT IN ({_listed(ours)}) GROUP BY order_hash"
+        f"AND id NOT IN ({listed(ours)}) GROUP BY order_hash"
     )
     return {row[0]: row[1] for row in rows}
+
+
+@contextmanager
+def _expiring(database: Database, seconds: float | None) -> Iterator[None]:
+    """A relay that freezes or is cut off would keep its rows for ever."""
+    if seconds is None:
+        yield
+    elif database.vendor in MYSQL:
+        database.execute(f"SET SESSION wait_timeout = {min(math.ceil(seconds), 2**21)}")
+        yield
+        database.execute("SET SESSION wait_timeout = DEFAULT")
+    else:
+        limit = min(math.ceil(seconds * 1000), 2**31 - 1)
+        database.execute(f"SET LOCAL idle_in_transaction_session_timeout = {limit}")
+        yield
 
 
 @contextmanager
@@ -151,5 +172,5 @@ def _turn(database: Database) -> Iterator[bool]:
         yield ours
 
 
-def _listed(ids: Iterable[int]) -> str:
+def listed(ids: Iterable[int]) -> str:
     return ",".join(f"{id:d}" for id in ids)

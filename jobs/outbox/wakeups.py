@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import select
 import socket
 from contextlib import suppress
@@ -10,9 +11,12 @@ from typing import Any
 from jobs.outbox.database import Database
 from jobs.outbox.table import TABLE
 
+log = logging.getLogger("jobs.outbox")
+
 
 class Wakeups:
     def __init__(self, database: Database) -> None:
+        self.notified = database.vendor == "postgresql"
         self._database = database
         self._listener: Any = None
         self._bell, self._rope = socket.socketpair()
@@ -20,13 +24,21 @@ class Wakeups:
 
     def listen(self) -> None:
         """Forget earlier notifications. Call it before reading the table, so that none falls in between."""
-        if self._database.vendor != "postgresql":
+        if not self.notified:
             return
         if self._listener is None:
             listener = self._database.listening_connection()
             with listener.cursor() as cursor:
-                cursor.execute(f"LISTEN {TABLE}")
-            self._listener = listener
+                # A pooler makes up the process id that it gives at the login. It would leave our LISTEN on
+                # a connection that it lends to others.
+                cursor.execute("SELECT pg_backend_pid()")
+                self.notified = cursor.fetchone()[0] == listener.info.backend_pid
+                if self.notified:
+                    cursor.execute(f"LISTEN {TABLE}")
+                    self._listener = listener
+                    return
+            self._database.close()
+            log.info("The database is behind a pooler, so the relay polls instead of listening.")
         elif hasattr(self._listener, "pgconn"):  # psycopg 3
             self._listener.pgconn.consume_input()
             while self._listener.pgconn.notifies():

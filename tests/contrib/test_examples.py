@@ -39,6 +39,7 @@ def at_once(count, action, threads=8):
         ("preload", None, False),
         pytest.param("threads", None, True, marks=slow),
         pytest.param("gevent", "postgres_url", False, marks=slow),
+        pytest.param("gevent", "postgres_url", True, marks=slow),
     ],
 )
 def test_the_django_shop(request, app, server, database, outbox):

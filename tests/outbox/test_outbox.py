@@ -2,6 +2,7 @@
 
 import sys
 import uuid
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from support import projects, wait_until
 DJANGO = """
 import jobs, ledger
 from django.db.transaction import atomic as begin, atomic as savepoint
-from jobs.contrib.django import first_time
+from jobs.contrib.django import first_time, prune_inbox
 from shop.models import Item
 
 def add(name):
@@ -40,6 +41,9 @@ def add(name):
 
 def first_time(key=None):
     return ours.first_time(session, key)
+
+def prune_inbox(retention):
+    return ours.prune_inbox(engine, retention)
 """
 TASKS = """
 @jobs.actor
@@ -72,6 +76,8 @@ slow = pytest.mark.slow
         pytest.param("sqlalchemy postgresql", marks=slow),
         pytest.param("sqlalchemy postgresql psycopg2", marks=slow),
         pytest.param("django postgresql 6", marks=slow),
+        pytest.param("django mysql", marks=slow),
+        pytest.param("sqlalchemy mysql", marks=slow),
     ],
 )
 def project(request, module_app, tmp_path_factory):
@@ -84,7 +90,7 @@ def project(request, module_app, tmp_path_factory):
             start, modules = projects.DJANGO_START, []
         else:
             driver = "psycopg2" if variant else "psycopg"
-            app.env["URL"] = url.replace("postgresql:", f"postgresql+{driver}:")
+            app.env["URL"] = projects.sqlalchemy_url(url, driver)
             app.env["DJANGO_SETTINGS_MODULE"] = None
             app.write(SQLALCHEMY + TASKS)
             start = "import asyncio, time, pytest\nfrom tasks import *\nmetadata.create_all(engine)"
@@ -168,8 +174,35 @@ def test_a_failed_attempt_leaves_nothing_in_the_inbox(project, module_app, tag):
 
 def test_the_inbox_tells_keys_apart_whatever_their_text(project, module_app, tag):
     project.run("""
-        for key in 2 * ["a", "A", "a ", "a\\0", "x" * 5000 + "1", "x" * 5000 + "2", "'; --"]:
+        for key in 2 * ["a", "A", "a ", "á", "🙂", "🙃", "a\\0", "x" * 5000 + "1", "x" * 5000 + "2", "'; --"]:
             book.send(tag, key)
     """)
-    module_app.wait_for(tag, 14, name="ended")
-    assert rows(project, tag) == 7
+    module_app.wait_for(tag, 20, name="ended")
+    assert rows(project, tag) == 10
+
+
+def test_pruning_removes_only_records_beyond_the_retention(project, module_app, tag):
+    project.run("book.send(tag, 'kept')")
+    module_app.wait_for(tag, name="ended")
+    zone = "+00" if project.url.startswith("postgresql") else ""
+    now = datetime.now(UTC)
+    old, young = (f"{now - timedelta(days=30, hours=each):%Y-%m-%d %H:%M:%S}{zone}" for each in (1, -1))
+    records = [f"('old', '{each}', '{old}')" for each in range(2100)] + [f"('young', '', '{young}')"]
+    insert = "INSERT INTO jobs_inbox (actor, idempotency_key, created_at) VALUES "
+    projects.query(project.url, insert + ", ".join(records))
+    assert project.run("""
+        with pytest.raises(jobs.ConfigError, match="longer than dead_retention"):
+            prune_inbox("14d")
+        result = [prune_inbox("30d"), prune_inbox("30d")]
+        book.send(tag, "kept")
+    """) == [2100, 0]
+    module_app.wait_for(tag, 2, name="ended")
+    assert rows(project, tag) == 1
+    assert projects.query(project.url, "SELECT count(*) FROM jobs_inbox WHERE actor IN ('old', 'young')") == [
+        (1,)
+    ]
+
+
+def test_a_large_job_arrives_whole(project, module_app, tag):
+    project.run("note.send(tag, '🙂' * 50_000)")
+    assert module_app.wait_for(tag)[0]["name"] == "🙂" * 50_000

@@ -27,9 +27,11 @@ def note(name: str):
 def post(key: str, number: int):
     ledger.record("post", key=key, number=number)
 """
-both = pytest.mark.parametrize(
-    "url", ["postgresql", pytest.param("sqlite", marks=pytest.mark.slow)], indirect=True
+MYSQL = pytest.param("mysql", marks=pytest.mark.slow)
+everywhere = pytest.mark.parametrize(
+    "url", ["postgresql", pytest.param("sqlite", marks=pytest.mark.slow), MYSQL], indirect=True
 )
+on_servers = pytest.mark.parametrize("url", ["postgresql", MYSQL], indirect=True)
 
 
 @pytest.fixture
@@ -40,7 +42,7 @@ def url(request, tmp_path):
 
 @pytest.fixture
 def engine(url):
-    engine = sa.create_engine(url.replace("postgresql:", "postgresql+psycopg:"), pool_pre_ping=True)
+    engine = sa.create_engine(projects.sqlalchemy_url(url), pool_pre_ping=True)
     add_tables(sa.MetaData()).create_all(engine)
     yield engine
     engine.dispose()
@@ -61,7 +63,7 @@ def by_key(records):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("url", ["postgresql", "sqlite"], indirect=True)
+@pytest.mark.parametrize("url", ["postgresql", "sqlite", "mysql"], indirect=True)
 def test_three_relays_send_each_row_once_and_keep_the_order_of_each_key(app, tasks, engine, url):
     app.worker()
     endpoints = [Endpoint() for _ in range(3)]
@@ -77,6 +79,7 @@ def test_three_relays_send_each_row_once_and_keep_the_order_of_each_key(app, tas
     assert backlog(url) == 0
 
 
+@on_servers
 def test_a_row_in_another_relays_hands_holds_back_only_its_key(app, tasks, engine):
     for key, number in [("a", 0), ("a", 1), ("b", 0)]:
         tasks.post.send(key, number)
@@ -90,7 +93,7 @@ def test_a_row_in_another_relays_hands_holds_back_only_its_key(app, tasks, engin
     assert by_key(app.wait_for("post", 3)) == {"a": [0, 1], "b": [0]}
 
 
-@both
+@everywhere
 def test_unsendable_rows_block_only_their_key_and_go_once_mended(app, tasks, url):
     tasks.post.send("a", 0)
     tasks.post.send("a", 1)
@@ -132,6 +135,7 @@ def test_a_delay_counts_from_the_send(app, tasks, url):
 
 
 @pytest.mark.slow
+@on_servers
 def test_a_transaction_that_commits_late_is_not_passed_over(app, tasks, engine):
     app.worker()
     start_relay(app)
@@ -163,6 +167,7 @@ def test_the_relay_outlasts_the_database_and_listens_again(app, tasks, url, prox
 
 
 @pytest.mark.slow
+@on_servers
 def test_a_frozen_relay_loses_its_rows_to_another(app, tasks, url, proxy):
     line = proxy(app.broker_url)
     line.stall()
@@ -179,6 +184,19 @@ def test_a_frozen_relay_loses_its_rows_to_another(app, tasks, url, proxy):
     app.worker()
     start_relay(app)
     assert app.wait_for("note", timeout=60)
+
+
+def test_readyz_answers_without_waiting_for_the_broker(app, tasks, proxy):
+    line, endpoint = proxy(app.broker_url), Endpoint()
+    # An answer that waited for the broker would outlast the test.
+    start_relay(app, endpoint.option, env={"JOBS_BROKER_URL": line.url, "JOBS_SEND_TIMEOUT": "1h"})
+    endpoint.wait_for_status("/readyz", 200)
+    line.refuse()
+    line.cut()
+    assert "RabbitMQ" in endpoint.wait_for_status("/readyz", 503)
+    assert endpoint.get("/healthz")[0] == 200
+    line.resume()
+    endpoint.wait_for_status("/readyz", 200)
 
 
 @pytest.mark.slow
@@ -201,7 +219,7 @@ def test_once_fails_and_keeps_the_rows_that_it_cannot_send(app, tasks, url, prox
     [
         ([], "No outbox is turned on"),
         (["--database", "sqlite:///empty.sqlite3"], "has no table jobs_outbox"),
-        (["--database", "mysql://user:secret@127.0.0.1:1/shop"], "PostgreSQL or SQLite"),
+        (["--database", "oracle://user:secret@127.0.0.1:1/shop"], "PostgreSQL or SQLite"),
         (["--database", "user:secret@host/shop"], "cannot be read"),
     ],
 )

@@ -23,14 +23,22 @@ class Base(DeclarativeBase):
 class Item(Base):
     __tablename__ = "items"
     id: Mapped[int] = mapped_column(primary_key=True)
-    name: Mapped[str] = mapped_column(default="")
+    name: Mapped[str] = mapped_column(sa.String(50), default="")
+
+
+class Call(Base):
+    __tablename__ = "call"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    update: Mapped[int | None]
 
 
 add_tables(Base.metadata)
 on_postgres = pytest.mark.parametrize("url", ["postgresql"], indirect=True, scope="module")
 
 
-@pytest.fixture(scope="module", params=["postgresql", "sqlite"])
+@pytest.fixture(
+    scope="module", params=["postgresql", "sqlite", pytest.param("mysql", marks=pytest.mark.slow)]
+)
 def url(request, tmp_path_factory):
     with projects.database(request.param, request, tmp_path_factory.mktemp("data")) as url:
         yield url
@@ -38,7 +46,7 @@ def url(request, tmp_path_factory):
 
 @pytest.fixture
 def engine(url):
-    engine = sa.create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+    engine = sa.create_engine(projects.sqlalchemy_url(url))
     Base.metadata.create_all(engine)
     jobs.configure(outbox=engine)
     yield engine
@@ -109,6 +117,90 @@ def test_a_send_after_the_commit_is_not_lost_with_the_session(engine, stored):
         connection.execute(sa.select(Item)).all()
         send("after a read")
     assert stored() == [7, "after a read"]
+
+
+READS = {
+    "a table named call": sa.select(Call.id),
+    "a column named update": sa.select(Call.update),
+    "for update": sa.select(Item).with_for_update(),
+    "a string": sa.text("SELECT 'insert into items'"),
+    "a comment": sa.text("/* delete */ SELECT 1 -- drop"),
+}
+
+
+@pytest.mark.parametrize("kind", [Session, sa.Engine.connect])
+def test_no_read_is_taken_for_a_write(engine, stored, kind, caplog):
+    with sessionmaker(engine).begin() as session:
+        session.add(Item())
+    setting = {
+        "postgresql": "SET LOCAL lock_timeout = 9",
+        "mysql": "SET @a = 1",
+        "sqlite": "PRAGMA cache_size = 9",
+    }
+    reads = READS | {"a setting": sa.text(setting[engine.name])}
+    for name, statement in reads.items():
+        with kind(engine) as owner:
+            owner.execute(statement).close()
+            send(name)
+            owner.execute(statement).close()
+            send(name)
+    assert stored() == [name for name in reads for _ in range(2)]
+    assert not caplog.records
+
+
+WRITES = {
+    "postgresql": [
+        "WITH made AS (INSERT INTO items (name) VALUES ('') RETURNING id) SELECT * FROM made",
+        "SELECT add_item()",
+        "DO $$ BEGIN PERFORM add_item(); END $$",
+        "TRUNCATE items",
+    ],
+    "sqlite": ["REPLACE INTO items (name) VALUES ('')", "INSERT INTO items (name) VALUES ('') RETURNING id"],
+    "mysql": ["REPLACE INTO items (name) VALUES ('')"],
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "send_first"), [(Session, False), (Session, True), (sa.Engine.connect, False)]
+)
+def test_a_send_that_goes_with_uncommitted_writes_is_logged(engine, url, stored, kind, send_first, caplog):
+    if engine.name == "postgresql":
+        body = "INSERT INTO items (name) VALUES ('') RETURNING id"
+        projects.query(url, f"CREATE OR REPLACE FUNCTION add_item() RETURNS int LANGUAGE sql AS $$ {body} $$")
+    for sql in ["/* a read? */ INSERT INTO items (name) VALUES ('')", *WRITES[engine.name]]:
+        with kind(engine) as owner:
+            owner.execute(sa.select(Item)).all()
+            message = jobs.send("note", args=[sql]) if send_first else None
+            if (result := owner.execute(sa.text(sql))).returns_rows:
+                result.all()
+            message = message or jobs.send("note", args=[sql])
+        assert stored() == []
+        assert f"were not sent: {message.message_id}" in caplog.text
+
+
+def test_a_failed_write_takes_the_send_with_it(engine, stored, caplog):
+    with pytest.raises(sa.exc.IntegrityError), Session(engine) as session:
+        session.execute(sa.select(Item)).all()
+        message = jobs.send("note", args=["gone"])
+        session.execute(sa.text("INSERT INTO items (name) VALUES (NULL)"))
+    assert stored() == []
+    assert message.message_id in caplog.text
+
+
+@pytest.mark.parametrize("statement", [sa.select(Item), sa.insert(Item)], ids=["read", "write"])
+@pytest.mark.parametrize("kind", [Session, sa.Engine.connect])
+def test_under_autocommit_a_send_is_stored_once(engine, stored, kind, statement, caplog):
+    with kind(engine.execution_options(isolation_level="AUTOCOMMIT")) as owner:
+        owner.execute(statement).close()
+        send("once")
+    assert (stored(), caplog.records) == (["once"], [])
+
+
+def test_a_session_that_is_bound_by_table_is_joined(engine, stored):
+    with pytest.raises(KeyError), sessionmaker(binds={Item: engine}).begin():
+        send("gone")
+        raise KeyError
+    assert stored() == []
 
 
 def test_a_session_of_another_database_is_not_joined(engine, stored):

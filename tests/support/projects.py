@@ -62,13 +62,20 @@ def django_database(url):
         }
     parts = urlsplit(url)
     place = {"HOST": parts.hostname, "PORT": parts.port, "USER": parts.username, "NAME": parts.path[1:]}
-    return {"ENGINE": "django.db.backends.postgresql", **place}
+    return {"ENGINE": f"django.db.backends.{parts.scheme}", **place}
+
+
+def sqlalchemy_url(url, driver="psycopg"):
+    return url.replace("postgresql:", f"postgresql+{driver}:").replace("mysql:", "mysql+pymysql:")
 
 
 def django_project(app, tasks, **settings):
     """A project with the app `shop`, whose one model is Item, and a manage.py."""
     settings = {"SECRET_KEY": "x", "INSTALLED_APPS": ["jobs.contrib.django", "shop"], **settings}
-    app.write("\n".join(f"{name} = {value!r}" for name, value in settings.items()), "settings")
+    lines = [f"{name} = {value!r}" for name, value in settings.items()]
+    if "backends.mysql" in str(settings):
+        lines.append("import pymysql; pymysql.install_as_MySQLdb()")
+    app.write("\n".join(lines), "settings")
     app.write("", "shop.__init__")
     app.write(tasks, "shop.tasks")
     app.write(
@@ -112,11 +119,16 @@ def query(url, sql):
     """Run one statement on a connection of its own, and return its rows."""
     if url.startswith("sqlite"):
         connection = sqlite3.connect(url.removeprefix("sqlite:///"), timeout=30, isolation_level=None)
+    elif url.startswith("mysql"):
+        from support import mysql
+
+        connection = mysql.connect(url)
     else:
         connection = psycopg.connect(url, autocommit=True)
     with closing(connection):
-        cursor = connection.execute(sql)
-        return cursor.fetchall() if cursor.description else []
+        cursor = connection.cursor()
+        cursor.execute(sql)
+        return list(cursor.fetchall()) if cursor.description else []
 
 
 def backlog(url):
@@ -129,7 +141,7 @@ def database(kind, request, directory):
     if kind == "sqlite":
         yield f"sqlite:///{directory}/data.sqlite3"
         return
-    server = request.getfixturevalue("shared_postgres")
+    server = request.getfixturevalue("shared_postgres" if kind == "postgresql" else f"shared_{kind}")
     url = server.create_database()
     yield url
     server.drop_database(url)

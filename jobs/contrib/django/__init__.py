@@ -2,6 +2,6 @@
 
 from __future__ import annotations
 
-from jobs.contrib.django.inbox import first_time
+from jobs.contrib.django.inbox import first_time, prune_inbox
 
-__all__ = ["first_time"]
+__all__ = ["first_time", "prune_inbox"]

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import dramatiq
 from django.apps import apps
 from django.db import DEFAULT_DB_ALIAS, IntegrityError, connections, transaction
+from django.utils import timezone
 from dramatiq.middleware import SkipMessage
 
+from jobs.app.runtime import get_broker
 from jobs.client.hooks import Middleware
-from jobs.contrib.django.database import alias_of
+from jobs.contrib.django.database import DjangoDatabase, alias_of
 from jobs.core.errors import ConfigError, Error
 from jobs.core.job import Job
 from jobs.core.outcomes import Done
-from jobs.outbox.inbox import record_for
+from jobs.outbox.inbox import prune, read_retention, record_for
 
 
 def first_time(key: object = None, *, using: str = DEFAULT_DB_ALIAS) -> bool:
@@ -33,6 +36,12 @@ def first_time(key: object = None, *, using: str = DEFAULT_DB_ALIAS) -> bool:
     except IntegrityError:
         return False
     return True
+
+
+def prune_inbox(retention: timedelta | str, *, using: str = DEFAULT_DB_ALIAS) -> int:
+    """Delete the records that are older than `retention`, and say how many. Their keys then count as new."""
+    before = timezone.now() - read_retention(retention, get_broker().settings)
+    return prune(DjangoDatabase(using), connections[using].ops.adapt_datetimefield_value(before))
 
 
 class Inbox(Middleware):

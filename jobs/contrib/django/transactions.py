@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from jobs.client.sender import Send
 from jobs.contrib.django import internals
 from jobs.contrib.django.connections import under_test_kit
 from jobs.contrib.django.database import DjangoDatabase
+from jobs.contrib.django.event_loops import on_event_loop, without_foreign_loop
 from jobs.core.errors import ConfigError, Error
 from jobs.outbox import table
 from jobs.outbox.database import OutboxWriter
@@ -35,6 +35,7 @@ class Transactions(OutboxWriter):
             raise ConfigError(f"settings.JOBS cannot be used. {self.bad_settings}")
         return True
 
+    @without_foreign_loop()
     def divert(self, send: Send) -> bool:
         waiting_for = self._open_connections()
         if waiting_for and all(each.alias != self.outbox_alias for each in waiting_for):
@@ -62,7 +63,7 @@ class Transactions(OutboxWriter):
             return
         for connection in used:
             internals.rehearse_commit(connection)
-        if (alias := self._unreleased) is not None and not _on_event_loop():
+        if (alias := self._unreleased) is not None and not on_event_loop():
             self._unreleased = None
             relay_here(self.broker, DjangoDatabase(alias))
 
@@ -78,13 +79,14 @@ class Transactions(OutboxWriter):
     def _store(self, send: Send, alias: str) -> None:
         entry = entry_of(send, self.broker)
 
+        @without_foreign_loop()
         def insert_and_close() -> None:
             try:
                 table.insert(DjangoDatabase(alias), entry)
             finally:
                 connections[alias].close()
 
-        if _on_event_loop():  # A plain `send` in an async view, where Django refuses queries.
+        if on_event_loop():  # A plain `send` in an async view, where Django refuses queries.
             with ThreadPoolExecutor(1) as thread:
                 thread.submit(insert_and_close).result()
         else:
@@ -124,11 +126,3 @@ def _log_lost(send: Send, error: Exception) -> None:
         error,
         send.outgoing.body.decode(errors="replace"),
     )
-
-
-def _on_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, scoped_session
 
-from jobs.outbox.inbox import record_for
+from jobs.app.runtime import get_broker
+from jobs.outbox.database import MYSQL
+from jobs.outbox.inbox import prune, read_retention, record_for
+from jobs.outbox.sqlalchemy.database import EngineDatabase
+from jobs.outbox.sqlalchemy.writer import engine_of
 
 _RECORD = sa.text(
     "INSERT INTO jobs_inbox (actor, idempotency_key, created_at) "
     "VALUES (:actor, :idempotency_key, CURRENT_TIMESTAMP) ON CONFLICT DO NOTHING RETURNING 1"
+)
+_RECORD_IN_MYSQL = sa.text(
+    "INSERT IGNORE INTO jobs_inbox (actor, idempotency_key, created_at) "
+    "VALUES (:actor, :idempotency_key, UTC_TIMESTAMP())"
 )
 
 
@@ -20,4 +29,19 @@ def first_time(session: Session | scoped_session[Any] | sa.Connection, key: obje
 
     `key` defaults to the job's idempotency key, or else its id.
     """
-    return session.execute(_RECORD, record_for(key)).first() is not None
+    record = record_for(key)
+    bind = session if isinstance(session, sa.Connection) else session.get_bind(clause=_RECORD)
+    if bind.dialect.name in MYSQL:
+        result: Any = session.execute(_RECORD_IN_MYSQL, record)
+        return bool(result.rowcount)
+    return session.execute(_RECORD, record).first() is not None
+
+
+def prune_inbox(engine: object, retention: timedelta | str) -> int:
+    """Delete the records that are older than `retention`, and say how many. Their keys then count as new.
+
+    `engine` is what `jobs.configure(outbox=...)` takes.
+    """
+    before = datetime.now(UTC) - read_retention(retention, get_broker().settings)
+    database = EngineDatabase(engine_of(engine, "prune_inbox"))
+    return prune(database, before if database.vendor == "postgresql" else f"{before:%Y-%m-%d %H:%M:%S}")

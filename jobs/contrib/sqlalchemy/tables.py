@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+
+from jobs.outbox.database import MYSQL
 
 _ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")  # SQLite numbers only an INTEGER key by itself.
+# MySQL's plain types end at 64 KB, and its text compares equal whatever the case, accents or trailing spaces.
+_TEXT = sa.Text().with_variant(mysql.LONGTEXT(), *MYSQL)
+_BYTES = sa.LargeBinary().with_variant(mysql.LONGBLOB(), *MYSQL)
+_KEY = sa.String(255).with_variant(sa.VARBINARY(4 * 255), *MYSQL)
 
 
 def add_tables(metadata: sa.MetaData) -> sa.MetaData:
@@ -17,14 +24,14 @@ def add_tables(metadata: sa.MetaData) -> sa.MetaData:
         sa.Column("id", _ID, primary_key=True),
         sa.Column("message_id", sa.String(255), nullable=False),
         sa.Column("order_hash", sa.BigInteger),
-        sa.Column("route", sa.Text, nullable=False),
-        sa.Column("headers", sa.Text),
-        sa.Column("body", sa.LargeBinary, nullable=False),
+        sa.Column("route", _TEXT, nullable=False),
+        sa.Column("headers", _TEXT),
+        sa.Column("body", _BYTES, nullable=False),
         sa.Column("created_at", sa.Double, nullable=False),
         sa.Column("due_at", sa.Double, nullable=False),
         sa.Column("retry_at", sa.Double),
         sa.Column("refusals", sa.Integer, nullable=False, server_default="0"),
-        sa.Column("error", sa.Text),
+        sa.Column("error", _TEXT),
         sa.Index("jobs_outbox_retry_at", "retry_at"),
         sqlite_autoincrement=True,
     )
@@ -32,8 +39,8 @@ def add_tables(metadata: sa.MetaData) -> sa.MetaData:
         "jobs_inbox",
         metadata,
         sa.Column("id", _ID, primary_key=True),
-        sa.Column("actor", sa.String(255), nullable=False),
-        sa.Column("idempotency_key", sa.String(255), nullable=False),
+        sa.Column("actor", _KEY, nullable=False),
+        sa.Column("idempotency_key", _KEY, nullable=False),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
         sa.UniqueConstraint("actor", "idempotency_key", name="jobs_inbox_once"),
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,7 +12,13 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 from jobs.core.errors import ConfigError
 from jobs.outbox.database import check_vendor
 
-_SYNC_DRIVERS = {"postgresql": "postgresql+psycopg", "sqlite": "sqlite"}
+OURS = "jobs_statement"  # An execution option, which tells our statements from the application's.
+_SYNC_DRIVERS = {
+    "postgresql": "postgresql+psycopg",
+    "mysql": "mysql+pymysql",
+    "mariadb": "mariadb+pymysql",
+    "sqlite": "sqlite",
+}
 
 
 class Borrowed:
@@ -23,7 +29,7 @@ class Borrowed:
         self._connection = connection
 
     def execute(self, sql: str, **values: object) -> Sequence[Sequence[Any]]:
-        result = self._connection.execute(sa.text(sql), values)
+        result = self._connection.execute(sa.text(sql), values, execution_options={OURS: True})
         return result.all() if result.returns_rows else []
 
 
@@ -31,7 +37,8 @@ class EngineDatabase:
     def __init__(self, engine: sa.Engine) -> None:
         self.vendor = engine.dialect.name
         check_vendor(self.vendor)
-        if engine.dialect.driver not in ("psycopg", "psycopg2", "pysqlite") or engine.dialect.is_async:
+        cannot_listen = self.vendor == "postgresql" and engine.dialect.driver not in ("psycopg", "psycopg2")
+        if cannot_listen or engine.dialect.is_async:
             engine = _engine(engine.url.set(drivername=_SYNC_DRIVERS[self.vendor]))
         self.errors: tuple[type[Exception], ...] = (SQLAlchemyError, engine.dialect.loaded_dbapi.Error)
         self._engine = engine
@@ -49,8 +56,8 @@ class EngineDatabase:
         # The URL is never quoted, because it may hold a password.
         if parsed is None or not rest or "@" in (parsed.host or ""):
             raise ConfigError(
-                "The database's URL cannot be read as postgresql://user:password@host:port/name or "
-                "sqlite:///path. Percent-encode special characters in the password."
+                "The database's URL cannot be read as postgresql://user:password@host:port/name, mysql://... "
+                "or sqlite:///path. Percent-encode special characters in the password."
             )
         check_vendor(parsed.get_backend_name())
         return cls(_engine(parsed))
@@ -58,14 +65,16 @@ class EngineDatabase:
     def execute(self, sql: str, **values: object) -> Sequence[Sequence[Any]]:
         if self._current is not None:
             return Borrowed(self._current).execute(sql, **values)
-        with self._engine.begin() as connection:
+        with self._connect() as connection, connection.begin():
             return Borrowed(connection).execute(sql, **values)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
         # The engine's own level may be AUTOCOMMIT, under which a row's lock would end with its statement.
-        connection = self._engine.connect().execution_options(isolation_level="READ COMMITTED")
-        with connection, connection.begin():
+        with (
+            self._connect() as connection,
+            connection.execution_options(isolation_level="READ COMMITTED").begin(),
+        ):
             self._current = connection
             try:
                 yield
@@ -73,7 +82,8 @@ class EngineDatabase:
                 self._current = None
 
     def has_table(self, name: str) -> bool:
-        return sa.inspect(self._engine).has_table(name)
+        with self._connect() as connection:
+            return sa.inspect(connection).has_table(name)
 
     def listening_connection(self) -> Any:
         self._listener = self._engine.connect().execution_options(isolation_level="AUTOCOMMIT")
@@ -86,6 +96,16 @@ class EngineDatabase:
                 listener.invalidate()
                 listener.close()
         self._engine.dispose()
+
+    @contextmanager
+    def _connect(self) -> Iterator[sa.Connection]:
+        """psycopg prepares what it runs often, and behind a pooler the next transaction would not find it."""
+        with self._engine.connect() as connection, ExitStack() as stack:
+            driver: Any = connection.connection.driver_connection
+            if (threshold := getattr(driver, "prepare_threshold", None)) is not None:
+                driver.prepare_threshold = None
+                stack.callback(setattr, driver, "prepare_threshold", threshold)
+            yield connection
 
 
 def _engine(url: sa.URL) -> sa.Engine:

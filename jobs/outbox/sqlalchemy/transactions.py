@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -20,10 +19,11 @@ from sqlalchemy import Connection, Engine, event, inspect
 from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
+from jobs.outbox.sqlalchemy import writes
+from jobs.outbox.sqlalchemy.database import OURS
+
 log = logging.getLogger("jobs.outbox")
 Owner = Session | Connection
-
-_WRITES = re.compile(r"\b(INSERT|UPDATE|DELETE|MERGE|TRUNCATE|CREATE|ALTER|DROP|CALL|SAVEPOINT)\b", re.I)
 
 
 @dataclass(eq=False)
@@ -31,7 +31,9 @@ class Transaction:
     """What is known of one transaction. It holds no strong reference to its owner."""
 
     implicit: bool  # SQLAlchemy began it by itself.
-    wrote: bool = False  # To any table but the outbox.
+    wrote: bool = False  # To any table but the outbox. A savepoint or a failed statement counts too.
+    rows_before: int = 0  # SQLite's count of changes, less those of the application in this transaction.
+    ask_at_end: bool = False  # A session's sends depend on whether this connection has written.
     stored: bool = False
     binds: list[Engine] = field(default_factory=list)
     parts: list[Transaction] = field(default_factory=list)  # Those of a session's connections.
@@ -50,7 +52,7 @@ class Transaction:
     def __del__(self) -> None:
         if self.sent:
             ids = ", ".join(id for id, _ in self.sent[:20])
-            log.warning("A session ended with neither commit nor rollback, so these were not sent: %s", ids)
+            log.warning("A transaction ended without a commit, so these were not sent: %s", ids)
 
 
 _transactions: weakref.WeakKeyDictionary[Owner, Transaction] = weakref.WeakKeyDictionary()
@@ -62,7 +64,11 @@ def watch(engine: Engine) -> None:
     listeners: list[tuple[Any, str, Callable[..., None]]] = [
         (engine, "before_execute", _executing),
         (engine, "begin", _connection_began),
-        (engine, "before_cursor_execute", _statement),
+        (engine, "after_cursor_execute", _executed),
+        (engine, "handle_error", _failed),
+        (engine, "savepoint", _count_as_written),
+        (engine, "commit", _committing),
+        (engine, "rollback", _rolling_back),
         (Session, "after_transaction_create", _session_began),
         (Session, "after_begin", _session_connected),
         (Session, "after_attach", _attached),
@@ -77,19 +83,35 @@ def watch(engine: Engine) -> None:
             event.listen(target, name, listener)
 
 
-def current(engine: Engine) -> tuple[Owner, Transaction] | None:
+def open_on(engine: Engine) -> Iterator[tuple[Owner, Transaction]]:
+    """This thread's or task's transactions on that database, the last used first."""
     for reference in reversed(_used.get()):
         owner = reference()
-        if owner is None or not _is_open(owner):
-            continue
-        transaction = _transactions[owner]
-        if isinstance(owner, Session):
-            if _bind_of(owner, engine) is not None:
-                return owner, transaction
+        if owner is not None and _is_open(owner):
+            bind = _bind_of(owner, engine) if isinstance(owner, Session) else owner
+            if bind is not None and bind.engine.pool is engine.pool:
+                yield owner, _transactions[owner]
+
+
+def current(engine: Engine) -> tuple[Owner, Transaction] | None:
+    """The one that a send joins. Finding it may take a query."""
+    for owner, transaction in open_on(engine):
+        if isinstance(owner, Connection) and transaction.incidental:
+            transaction.wrote = writes.has_written(owner, transaction.rows_before)
         # A bare connection does not tell close() from rollback(), so an incidental one could lose the job.
-        elif owner.engine.pool is engine.pool and not transaction.incidental:
+        if isinstance(owner, Session) or not transaction.incidental:
             return owner, transaction
     return None
+
+
+def note_send(owner: Owner, connection: Connection, id: str, store_anew: Callable[[], None]) -> None:
+    """Follow a row that has just been written, so that it is never dropped unasked and unseen."""
+    transaction = _transactions[owner]
+    transaction.stored = True
+    if (isinstance(owner, Session) or transaction.implicit) and not writes.committed_by_itself(connection):
+        transaction.sent.append((id, store_anew))
+        if transaction.incidental and connection in _transactions:
+            _transactions[connection].ask_at_end = True
 
 
 def connection_of(owner: Owner, engine: Engine) -> Connection:
@@ -101,7 +123,8 @@ def connection_of(owner: Owner, engine: Engine) -> Connection:
 
 
 def _bind_of(session: Session, engine: Engine) -> Engine | Connection | None:
-    binds = [*_transactions[session].binds, *session.binds.values()]
+    configured = getattr(session, "binds", None) or getattr(session, "_Session__binds", {})  # 2.0 hides them.
+    binds = [*_transactions[session].binds, *configured.values()]
     with suppress(UnboundExecutionError):
         binds.insert(0, session.get_bind())
     return next((bind for bind in binds if bind.engine.pool is engine.pool), None)
@@ -128,15 +151,41 @@ def _executing(connection: Connection, *_: object) -> None:
 
 
 def _connection_began(connection: Connection) -> None:
-    _transactions[connection] = Transaction(implicit=connection in _about_to_autobegin)
+    implicit = connection in _about_to_autobegin
+    _transactions[connection] = Transaction(implicit, rows_before=writes.rows_changed(connection))
     _about_to_autobegin.discard(connection)
     _touch(connection)
 
 
-def _statement(connection: Connection, cursor: object, sql: str, *_: object) -> None:
+def _executed(connection: Connection, cursor: Any, sql: str, values: object, context: Any, _: bool) -> None:
     transaction = _transactions.get(connection)
-    if transaction and not transaction.wrote and not sql.startswith("INSERT INTO jobs_outbox "):
-        transaction.wrote = _WRITES.search(sql) is not None
+    if transaction is None or transaction.wrote or context is None:
+        return
+    if OURS in context.execution_options:
+        transaction.rows_before += 1
+    else:
+        transaction.wrote = writes.plainly_wrote(cursor, context)
+
+
+def _failed(context: Any) -> None:
+    if context.connection is not None:
+        _count_as_written(context.connection)
+
+
+def _count_as_written(connection: Connection, *_: object) -> None:
+    if connection in _transactions:
+        _transactions[connection].wrote = True
+
+
+def _committing(connection: Connection) -> None:
+    if connection in _transactions:
+        _transactions[connection].sent.clear()
+
+
+def _rolling_back(connection: Connection) -> None:
+    transaction = _transactions.pop(connection, None)
+    if transaction and transaction.ask_at_end and not transaction.wrote:
+        transaction.wrote = connection.invalidated or writes.has_written(connection, transaction.rows_before)
 
 
 def _session_began(session: Session, begun: SessionTransaction) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Engine
 from sqlalchemy.exc import MissingGreenlet
-from sqlalchemy.orm import Session, scoped_session, sessionmaker
+from sqlalchemy.orm import scoped_session, sessionmaker
 from sqlalchemy.util import greenlet_spawn
 
 from jobs.client.sender import Send
@@ -37,7 +37,7 @@ class Outbox(OutboxWriter):
     """`database` is an engine, sync or async, or a session factory that is bound to one."""
 
     def __init__(self, database: object) -> None:
-        self._engine = _engine_of(database)
+        self._engine = engine_of(database, "outbox")
         self._unreleased = False
         check_vendor(self._engine.dialect.name)
         transactions.watch(self._engine)
@@ -53,7 +53,7 @@ class Outbox(OutboxWriter):
         return True
 
     async def adivert(self, send: Send) -> bool:
-        found = transactions.current(self._engine)
+        found = next(transactions.open_on(self._engine), None)
         run = greenlet_spawn if self._engine.dialect.is_async else asyncio.to_thread
         async with found[1].turn if found else asyncio.Lock():  # Tasks may share one transaction.
             await run(self._store, send)
@@ -63,8 +63,8 @@ class Outbox(OutboxWriter):
         return EngineDatabase(self._engine)
 
     def release_held(self) -> None:
-        found = transactions.current(self._engine)
-        if self._unreleased and (found is None or not (found[1].stored or found[1].changed_something)):
+        busy = any(each.stored or each.changed_something for _, each in transactions.open_on(self._engine))
+        if self._unreleased and not busy:
             self._unreleased = False
             relay_here(self.broker, self.outbox())
 
@@ -74,25 +74,23 @@ class Outbox(OutboxWriter):
         if (found := transactions.current(self._engine)) is None:
             self._store_alone(entry)
             return
-        owner, transaction = found
-        table.insert(Borrowed(transactions.connection_of(owner, self._engine)), entry)
-        transaction.stored = True
-        if isinstance(owner, Session):
-            transaction.sent.append((entry.message_id, partial(self._store_alone, entry)))
+        connection = transactions.connection_of(found[0], self._engine)
+        table.insert(Borrowed(connection), entry)
+        transactions.note_send(found[0], connection, entry.message_id, partial(self._store_alone, entry))
 
     def _store_alone(self, entry: table.Entry) -> None:
         with self._engine.begin() as connection:
             table.insert(Borrowed(connection), entry)
 
 
-def _engine_of(given: Any) -> Engine:
+def engine_of(given: Any, taker: str) -> Engine:
     found = given.session_factory if isinstance(given, scoped_session) else given
     if isinstance(found, sessionmaker) or type(found).__name__ == "async_sessionmaker":
         found = found.kw.get("bind")
     found = getattr(found, "sync_engine", found)
     if not isinstance(found, Engine):
         raise ConfigError(
-            f"outbox takes a SQLAlchemy engine, or a sessionmaker bound to one, and got a "
+            f"{taker} takes a SQLAlchemy engine, or a sessionmaker bound to one, and got a "
             f'{type(given).__name__}. With Django, set JOBS = {{"outbox": True}} instead.'
         )
     return found
