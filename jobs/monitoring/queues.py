@@ -1,4 +1,4 @@
-"""The metrics of a whole namespace, read from RabbitMQ and Redis. They need no worker."""
+"""The metrics of a whole namespace, read from the broker and Redis. They need no worker."""
 
 import threading
 import time
@@ -44,10 +44,10 @@ class QueueMetrics(Collector):
         try:
             return self._latest() if self._configured() else []
         except Error:
-            return [_backends(rabbitmq=False)]
+            return [_backends(False)]
 
     def problem(self) -> str | None:
-        """Why RabbitMQ cannot be read, if so."""
+        """Why the broker cannot be read, if so."""
         try:
             self._latest()
         except Error as error:
@@ -69,7 +69,7 @@ class QueueMetrics(Collector):
 def read() -> Iterator[Metric]:
     """Raises BrokerUnavailable."""
     snapshot = inspection.snapshot()
-    yield _backends(rabbitmq=True, redis=snapshot.workers is not None)
+    yield _backends(True, redis=snapshot.workers is not None)
     for name, field, meaning in _PER_QUEUE:
         family = GaugeMetricFamily(f"jobs_queue_{name}", meaning, labels=["queue", "group"])
         for queue in snapshot.queues:
@@ -96,8 +96,8 @@ def _sends() -> Metric:
     return family
 
 
-def _backends(**states: bool) -> Metric:
+def _backends(broker_up: bool, **others: bool) -> Metric:
     family = GaugeMetricFamily("jobs_backend_up", "Whether a server could be read.", labels=["backend"])
-    for backend, up in states.items():
+    for backend, up in {get_broker().backend.name.lower(): broker_up, **others}.items():
         family.add_metric([backend], up)
     return family

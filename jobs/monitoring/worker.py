@@ -38,16 +38,17 @@ def serve(address: str, supervisor: Supervisor) -> None:
     metrics, checks = WorkerMetrics(), Checks(supervisor)
     supervisor.on_report = metrics.take
     supervisor.on_exit = lambda child: metrics.retire(child, planned=child.retiring or supervisor.stopping)
+    queues = QueueMetrics(lambda: _configure(supervisor))
+    listen(address, [metrics, queues], health=checks.health, ready=checks.ready)
 
-    def configured() -> bool:
-        """The parent imports none of the application, so its settings come from a child."""
-        broker = get_broker()
-        if supervisor.settings is not None and not broker.configured:
-            broker.use(Servers.real(supervisor.settings))
-            broker.configured = True
-        return broker.configured
 
-    listen(address, [metrics, QueueMetrics(configured)], health=checks.health, ready=checks.ready)
+def _configure(supervisor: Supervisor) -> bool:
+    """The parent imports none of the application, so its settings come from a child. False until they have."""
+    broker = get_broker()
+    if supervisor.settings is not None and not broker.configured:
+        broker.use(Servers.real(supervisor.settings))
+        broker.configured = True
+    return broker.configured
 
 
 @dataclass
@@ -168,7 +169,8 @@ class Checks:
         if not reports:
             return "No process is taking jobs yet."
         if not any(report.worker.connected for report in reports):
-            return "The connection to RabbitMQ is down."
+            name = get_broker().backend.name if _configure(self._supervisor) else "the broker"
+            return f"The connection to {name} is down."
         return self.health()
 
     def _serving(self) -> list[tuple[Child, Report]]:
