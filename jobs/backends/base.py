@@ -222,8 +222,13 @@ class Backend(ABC):
         """How many jobs are delayed, and how many came due while their queue was missing."""
 
     @abstractmethod
-    def take(self, queue: WorkQueue, count: int) -> AbstractContextManager[Iterable[Delivery]]:
-        """Up to `count` of the oldest ready jobs, urgent ones last. Those not completed go back."""
+    def take(
+        self, queue: WorkQueue, count: int, source: Source | None = None
+    ) -> AbstractContextManager[Iterable[Delivery]]:
+        """Up to `count` of the oldest ready jobs of a source, or else of the main one and then the urgent one.
+
+        Those not completed go back. An ordered source must have no consumer.
+        """
 
     @abstractmethod
     def purge(self, queue: WorkQueue) -> int:
@@ -255,6 +260,15 @@ class Backend(ABC):
 
     def deploys(self) -> dict[str, list[Deploy]]:
         """What has subscribed through each queue, with the most recently declared at the end."""
+        return {}
+
+    def follow_deploys(self) -> dict[str, list[Deploy]]:
+        """The same, and keep `known_deploys` up to date for a while. For one thread at a time."""
+        return self.deploys()
+
+    @property
+    def known_deploys(self) -> dict[str, list[Deploy]] | None:
+        """Without blocking, and with every deploy whose `declare` has returned. None until they are followed."""
         return {}
 
     def check(self) -> Iterator[Finding]:

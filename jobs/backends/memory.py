@@ -182,8 +182,10 @@ class MemoryBackend(Backend):
         with self._current():
             return len(self._delayed), 0
 
-    def take(self, queue: WorkQueue, count: int) -> AbstractContextManager[_Reading]:
-        return self._read(queue.name, [_MAIN, _URGENT], count)
+    def take(
+        self, queue: WorkQueue, count: int, source: Source | None = None
+    ) -> AbstractContextManager[_Reading]:
+        return self._read(queue.name, [source] if source else [_MAIN, _URGENT], count)
 
     def purge(self, queue: WorkQueue) -> int:
         with self._read(queue.name, self.sources(queue)) as reading:

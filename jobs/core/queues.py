@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -45,11 +45,16 @@ class WorkQueue:
 class EventQueue(WorkQueue):
     """Holds events as they were published. Each becomes a job for the subscriber of its topic."""
 
+    # Whether another deploy may want an event that our filter refuses. It then becomes a job with no actor.
+    wanted_elsewhere: Callable[[events.Envelope], bool] | None = None
+
     def decode(self, body: bytes, headers: Mapping[str, Any]) -> Message[Any] | None:
         event = events.decode(body)
         interest = next((each for each in self.interests if each.covers(event.topic)), None)
         if interest is not None and not interest.accepts(event):
-            return None
+            if self.wanted_elsewhere is None or not self.wanted_elsewhere(event):
+                return None
+            interest = None
         event.options.pop("order_key", None)
         if self.partitions:
             event.options["order_key"] = event.key or ""

@@ -178,6 +178,18 @@ def test_taking_gives_the_oldest_first_and_the_urgent_last(side):
     side.expect(queue, 3)
 
 
+def test_taking_from_one_source_keeps_the_order_of_what_goes_back(side):
+    queue = side.queue(partitions=1)
+    side.send(queue, b"main")
+    side.send(queue, b"1", b"2", b"3", order_key="k")
+    (source,) = [each for each in side.backend.sources(queue) if each.kind == "ordered"]
+    with side.backend.take(queue, 10, source) as oldest:
+        taken = list(oldest)
+        assert bodies(taken, 3) == [b"1", b"2", b"3"]
+        taken[0].complete()
+    assert bodies(side.consume(queue, "ordered")[1], 2) == [b"2", b"3"]
+
+
 def test_dead_letters_are_read_removed_and_expire(side):
     queue = side.queue()
     for id, retention in (("brief", 0.05), ("removed", 3600), ("kept", 3600)):

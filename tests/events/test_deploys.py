@@ -71,6 +71,87 @@ def test_an_event_that_only_the_next_deploy_wants_waits_for_it(app, rollback):
     assert app.wait_for("bill")[0]["body"] == 7
 
 
+def orders(*regions, total=100):
+    for region in regions:
+        jobs.publish(
+            "orders.created", {"total": total, "in": region}, attributes={"region": region}, key=region
+        )
+
+
+def billed(app, count):
+    return [(each["body"]["in"], each["body"]["total"]) for each in app.wait_for("bill", count)]
+
+
+def filtering(regions, least, more=""):
+    body = {"total": [{"numeric": [">=", least]}]}
+    return f'subscribe("bill", "orders.*", where={{"region": {regions}}}, where_body={body}, {more})'
+
+
+@pytest.mark.parametrize(
+    "meanwhile", ["nothing", *(pytest.param(each, marks=pytest.mark.slow) for each in ("restart", "outage"))]
+)
+def test_an_old_worker_leaves_what_a_wider_filter_accepts(app, proxy, meanwhile):
+    deploy(app, filtering(["US"], 100))
+    deploy(app, filtering(["US", "EU"], 10), name="coming")
+    way = proxy(app.broker_url)
+    old = app.worker("--threads", "1", env={"JOBS_BROKER_URL": way.url})
+    app.configure()
+    orders("US", total=1)  # The worker has refused an event, and knows of no other deploy.
+    orders("US")
+    app.wait_for("bill")
+
+    if meanwhile == "outage":
+        way.refuse()
+    app.cli("declare", "coming", check=True)
+    if meanwhile == "outage":
+        way.resume()
+    if meanwhile == "restart":
+        assert old.stop() == 0
+        old = app.worker("--threads", "1")
+    orders("EU")
+    orders("US", total=10)
+    orders("US", "EU", total=1)
+    orders("US", total=200)
+    app.wait_for("bill", body={"total": 200, "in": "US"})
+    wait_until(lambda: old.log.count("The job waits for one that has") >= 2)
+    assert old.stop() == 0
+    app.worker(modules=["coming"])
+    wait_until(lambda: set(billed(app, 4)) == {("US", 100), ("US", 200), ("EU", 100), ("US", 10)})
+    assert app.depth("group:billing:dead") == 0
+
+
+@pytest.mark.slow
+def test_a_wider_filter_keeps_a_keys_order_while_both_versions_run(app):
+    deploy(app, filtering(["US"], 100, "ordered=True, partitions=2"))
+    deploy(app, filtering(["US"], 10, "ordered=True, partitions=2"), name="coming")
+    old = app.worker()
+    app.configure()
+    app.cli("declare", "coming", check=True)
+    totals = [10, 1, 100, 11, 101]
+    for total in totals:
+        orders("US", total=total)
+    old.wait_for_log("The job waits for one that has")
+    app.worker(modules=["coming"])
+    assert old.stop() == 0
+    assert billed(app, 4) == [("US", total) for total in totals if total >= 10]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rollback", [False, True])
+def test_a_narrower_filter_drops_what_only_an_earlier_one_accepts(app, rollback):
+    deploy(app, filtering(["US"], 100))
+    deploy(app, filtering(["US", "EU"], 10), name="earlier")
+    for module in ["tasks", "earlier"] if rollback else ["earlier"]:
+        app.cli("declare", module, check=True)
+    worker = app.worker("--threads", "1", env={"JOBS_UNKNOWN_ACTOR_WAIT": "1ms" if rollback else "1h"})
+    app.configure()
+    orders("EU", "US")
+    assert billed(app, 1) == [("US", 100)]
+    assert worker.stop() == 0
+    assert (app.depth("group:billing"), app.depth("group:billing:dead")) == (0, 0)
+    assert "The job waits" not in worker.log
+
+
 def test_a_group_that_is_backed_up_or_at_its_limit_troubles_nobody_else(app):
     deploy(
         app,

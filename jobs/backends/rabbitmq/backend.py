@@ -17,6 +17,7 @@ from jobs.backends.rabbitmq import addresses, checks, delays, probes, routing
 from jobs.backends.rabbitmq.amqp import Exchange, Queue, Route, Topology
 from jobs.backends.rabbitmq.catalog import Catalog, deploys_in, entries_of
 from jobs.backends.rabbitmq.client import Client
+from jobs.backends.rabbitmq.following import Follower
 from jobs.backends.rabbitmq.names import SLOTS, Names
 from jobs.backends.rabbitmq.refusals import QueueLimit
 from jobs.backends.rabbitmq.topology import QueueTopology
@@ -45,13 +46,17 @@ class RabbitMQBackend(Backend):
         self.catalog = Catalog(self.client, self.names)
         self._first_node = urlsplit(settings.broker_urls[0])
         self._topologies: dict[tuple[str, int, int], QueueTopology] = {}
+        self._follower: Follower | None = None
 
     def declare(self, queues: Sequence[WorkQueue]) -> None:
         with self._counting(queues):
             self.client.ensure(delays.topology(self.names))
             self._make(queues)
-        for queue in queues:
-            self.catalog.mention(queue)
+        answers = [(queue, answer) for queue in queues for answer in self.catalog.mention(queue)]
+        with suppress(BrokerUnavailable):  # An alarm, which the connection has logged.
+            for queue, answer in answers:
+                if queue.interests:  # From now on, earlier deploys leave us the events that we alone want.
+                    self.client.wait(answer)
 
     def provision(self, queues: Sequence[WorkQueue], *, repartition: bool = False) -> None:
         for queue in queues if repartition else ():
@@ -115,9 +120,12 @@ class RabbitMQBackend(Backend):
         return delays.count(self.client, self.names)
 
     @contextmanager
-    def take(self, queue: WorkQueue, count: int) -> Iterator[Iterator[Delivery]]:
+    def take(
+        self, queue: WorkQueue, count: int, source: Source | None = None
+    ) -> Iterator[Iterator[Delivery]]:
         def oldest(left: int) -> Iterator[Delivery]:
-            for name in (self.names.queue(queue.name), self.names.urgent(queue.name)):
+            for each in [source] if source else [Source("main"), Source("urgent")]:
+                name = self._topology(queue).sources[each]
                 for delivery in readings.enter_context(self.client.take(name, left)) if left > 0 else ():
                     left -= 1
                     yield delivery
@@ -148,6 +156,15 @@ class RabbitMQBackend(Backend):
 
     def deploys(self) -> dict[str, list[base.Deploy]]:
         return deploys_in(self.catalog.entries())
+
+    def follow_deploys(self) -> dict[str, list[base.Deploy]]:
+        if self._follower is None or self._follower.loop is not self.client.loop:
+            self._follower = Follower(self.client, self.catalog)
+        return self._follower.follow()
+
+    @property
+    def known_deploys(self) -> dict[str, list[base.Deploy]] | None:
+        return self._follower.known if self._follower else None
 
     def check(self) -> Iterator[Finding]:
         return checks.publishing(self.client, self.names)
@@ -211,7 +228,8 @@ class RabbitMQBackend(Backend):
                 delays.topology(self.names),
                 *(self._topology(q).whole for q in queues),
             ]
-            count = len({queue.name for topology in needs for queue in topology.queues}) + 1
+            filters = any(each.where or each.where_body for queue in queues for each in queue.interests)
+            count = len({queue.name for topology in needs for queue in topology.queues}) + 1 + filters
             raise ConfigError(f"{error} This process needs {count}, beside those of others.") from None
 
     def _route(self, message: Outgoing) -> Route:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import msgspec
@@ -39,19 +40,24 @@ class Catalog:
         self._route = Route(name, name, self.topology)
         self._listing: tuple[float, Depth | None, dict[str, int]] = (-_FRESH, None, {})
 
-    def mention(self, queue: WorkQueue) -> None:
-        """Add a queue's entries once, without waiting."""
+    def mention(self, queue: WorkQueue) -> Sequence[Future[None]]:
+        """Add a queue's entries once, without waiting. Each future ends when its entry is stored or refused."""
+        if queue.name in self.mentioned:
+            return ()
+        self.mentioned.add(queue.name)
+        return [self._offer(queue, entry) for entry in entries_of(queue)]
 
+    def _offer(self, queue: WorkQueue, entry: Entry) -> Future[None]:
         def confirmed(error: Error | None) -> None:
             if isinstance(error, ConfigError):  # Asking again would only hold up every send.
                 log.warning("Commands and the dashboard may not see the queue %s. %s", queue.name, error)
             elif error is not None:
                 self.mentioned.discard(queue.name)
+            answer.set_result(None)
 
-        if queue.name not in self.mentioned:
-            self.mentioned.add(queue.name)
-            for entry in entries_of(queue):
-                self._client.publish(self._route, _message(entry), confirmed, self._client.timeout)
+        answer = Future[None]()
+        self._client.publish(self._route, _message(entry), confirmed, self._client.timeout)
+        return answer
 
     def add(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
@@ -62,7 +68,7 @@ class Catalog:
         kept: dict[bytes, list[tuple[Entry, Delivery]]] = {}
         with self._client.read(self.name, wait=self._client.timeout) as reading:
             for delivery in reading:
-                entry = _read(delivery.body)
+                entry = read_entry(delivery.body)
                 if entry is None or forget(entry):
                     delivery.complete()
                     continue
@@ -123,7 +129,7 @@ def _message(entry: Entry) -> Outgoing:
     return Outgoing(body=msgspec.json.encode(entry, order="sorted"))
 
 
-def _read(body: bytes) -> Entry | None:
+def read_entry(body: bytes) -> Entry | None:
     try:
         entry = msgspec.json.decode(body, type=dict[str, Any])
     except ValueError:

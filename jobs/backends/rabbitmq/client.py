@@ -62,9 +62,13 @@ class Client:
         return self._connections.loop
 
     @property
+    def connection(self) -> object:
+        """The consuming connection, while it is up."""
+        return (self._made or self._connections).inward.connection
+
+    @property
     def connected(self) -> bool:
-        """Whether the consuming connection is up."""
-        return self._connections.inward.connection is not None
+        return self.connection is not None
 
     @property
     def alarm(self) -> str | None:
@@ -95,9 +99,12 @@ class Client:
             self.loop.soon(partial(self._connections.publisher.made, topology))
 
     def converse(self, script: Script[T]) -> T:
-        """Run a script that publishes. It does not wait out an alarm."""
+        """Run a script that publishes."""
+        return self.wait(self._connections.outward.request(script, self.timeout))
+
+    def wait(self, answer: futures.Future[T]) -> T:
+        """For something that was published. It does not wait out an alarm."""
         link = self._connections.outward
-        answer = link.request(script, self.timeout)
         while not futures.wait([answer], 0.05).done:
             if link.blocked is not None:
                 raise link.unavailable()
@@ -109,7 +116,8 @@ class Client:
     def depths(self, queues: Sequence[str]) -> list[Depth | None]:
         found: list[Depth | None] = []
         while len(found) < len(queues):
-            self._ask(partial(scripts.depths, queues, found))
+            script = partial(scripts.depths, queues, found)
+            self._connections.inward.request(script, self.timeout, quick=True).result()
         return found
 
     def purge(self, queue: str) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import pika
@@ -53,6 +54,7 @@ def _ignore(*delivery: object) -> None:
 
 class Channel(pika.channel.Channel):
     lagging: str | None = None  # A queue for which RabbitMQ may be holding back some of our acks.
+    on_close: Callable[[Any, Exception], None]  # For a request, since its channel may pass to another.
     _leaving = False
 
     @property

@@ -27,6 +27,7 @@ Steps = Generator[Callable[..., Any], Any, T]
 Script = Callable[[Any], Steps[T]]
 
 _LONGEST_PAUSE = 1.0
+_MOST_SPARE = 8
 
 
 class StartOver(Exception):
@@ -44,6 +45,7 @@ class Link:
         self.batcher = AckBatcher(loop)
         self.connection: Connection | None = None
         self.declared: set[Topology] = set()
+        self.spare: list[Any] = []  # Channels that quick requests have left open.
         self.blocked: str | None = None  # The broker's reason, during an alarm.
         self.refusal: ConfigError | None = None  # Set while every node refuses the login.
         self.closed = False
@@ -77,9 +79,12 @@ class Link:
         if action in self._waiting:
             self._waiting.remove(action)
 
-    def request(self, script: Script[T], timeout: float | None) -> Future[T]:
-        """Run a script on its own channel, from the start again if the connection is lost. Any thread."""
-        request = _Request(self, script, timeout)
+    def request(self, script: Script[T], timeout: float | None, *, quick: bool = False) -> Future[T]:
+        """Run a script on its own channel, from the start again if the connection is lost. Any thread.
+
+        A `quick` one only asks questions, which cost less than a channel. So it passes its channel on.
+        """
+        request = _Request(self, script, timeout, quick)
 
         def begin() -> None:
             self._requests.add(request)
@@ -185,11 +190,12 @@ class Link:
 
 
 class _Request(Generic[T]):
-    def __init__(self, link: Link, script: Script[T], timeout: float | None) -> None:
+    def __init__(self, link: Link, script: Script[T], timeout: float | None, quick: bool) -> None:
         self.future: Future[T] = Future()
         self._link = link
         self._script = script
         self._timeout = timeout
+        self._quick = quick
         self._timer: Any = None
         self._channel: Any = None
         self._steps: Steps[T] | None = None
@@ -215,9 +221,17 @@ class _Request(Generic[T]):
             self._timer = self._link.loop.later(self._timeout, lambda: self.fail(self._link.unavailable()))
 
     def _open(self, connection: Connection) -> None:
-        if not self.future.done():
+        if self.future.done():
+            return
+        spare = self._link.spare = [each for each in self._link.spare if each.staying]
+        if self._quick and spare:
+            self._channel = spare.pop()
+            self._channel.on_close = self._closed
+            self._start(self._channel)
+        else:
             self._channel = connection.channel(on_open_callback=self._start)
-            self._channel.add_on_close_callback(self._closed)
+            self._channel.on_close = self._closed
+            self._channel.add_on_close_callback(lambda channel, error: channel.on_close(channel, error))
 
     def _start(self, channel: Any) -> None:
         steps = self._steps = self._script(channel)
@@ -247,6 +261,9 @@ class _Request(Generic[T]):
         try:
             step()(callback=self._reply)
         except StopIteration as end:
+            if self._quick and len(self._link.spare) < _MOST_SPARE:
+                self._link.spare.append(self._channel)
+                self._channel = None
             self._end()
             self.future.set_result(end.value)
         except StartOver as again:
