@@ -18,13 +18,14 @@ import dramatiq
 
 from jobs.client.bulk import open_bulk
 from jobs.client.hooks import Middleware
-from jobs.client.queue_limits import Credits, Length, Limits, read_limits
+from jobs.client.queue_limits import Credits, Length, Limits, Refusal, read_limits
 from jobs.client.sender import Send
 from jobs.core.durations import format_duration
 from jobs.core.errors import ConfigError, Error, QueueFull, RedisUnavailable
 from jobs.core.queues import WorkQueue
 from jobs.core.rates import Pace
 from jobs.execution.overflow import evict, evict_unsent
+from jobs.redis.credits import Tally
 from jobs.redis.lua import CLOCK
 from jobs.redis.throttled import throttled_counts
 
@@ -50,6 +51,7 @@ class _Gate:
 
     limits: Limits
     credits: Credits = field(default_factory=Credits)
+    refusal: Refusal = field(default_factory=Refusal)
     lock: threading.Lock = field(default_factory=threading.Lock)
     next_turn: float = 0.0  # For pacing without Redis.
     pid: int = field(default_factory=os.getpid)
@@ -121,22 +123,29 @@ class Backpressure(Middleware):
 
     def _find_room(self, send: Send, queue: WorkQueue, gate: _Gate, patience: float) -> bool:
         """False if the job went to the dead letters instead."""
+        limits = gate.limits
+        evicts = limits.when_full == "drop_oldest" or (limits.evicts and random.random() < limits.sample)
+        length = None if evicts or limits.when_full == "block" else gate.refusal.standing
+        if (length := length or self._wait_for_room(queue, gate, patience)) is None:
+            return True
+        if evicts:
+            return self._evict(send, queue, gate, length)
+        raise QueueFull(f"{_full(queue, limits, length)} The job was not stored.")
+
+    def _wait_for_room(self, queue: WorkQueue, gate: _Gate, patience: float) -> Length | None:
+        """None once a send is admitted, or else what fills the queue. Only "block" waits."""
         if (bulk := open_bulk()) is not None:
             bulk.wait()  # Other senders cannot see what it has in flight.
         limits, began = gate.limits, self.broker.clock()
-        while (
-            length := gate.credits.renew(limits.max_length or 0, partial(self._measure, queue))
-        ) is not None:
-            waited = self.broker.clock() - began
-            if limits.when_full == "block" and waited < patience:
-                self.broker.servers.sleep(
-                    min(max(waited / 4, 0.005) * random.uniform(1, 2), 0.25, patience - waited + 0.001)
-                )
-            elif limits.when_full == "drop_oldest" or (limits.evicts and random.random() < limits.sample):
-                return self._evict(send, queue, gate, length)
-            else:
-                raise QueueFull(f"{_full(queue, limits, length)} The job was not stored.")
-        return True
+        measure, tally = partial(self._measure, queue), Tally(self.broker.store, queue.name)
+        while True:
+            length, now = gate.credits.renew(limits.max_length or 0, measure, tally), self.broker.clock()
+            gate.refusal.note(length, now)
+            if length is None or limits.when_full != "block" or (waited := now - began) >= patience:
+                return length
+            self.broker.servers.sleep(
+                min(max(waited / 4, 0.005) * random.uniform(1, 2), 0.25, patience - waited + 0.001)
+            )
 
     def _measure(self, queue: WorkQueue) -> Length:
         (depth,) = self.broker.backend.depths([queue])

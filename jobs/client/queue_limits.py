@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,15 +14,27 @@ from jobs.core.durations import parse_duration
 from jobs.core.errors import ConfigError
 from jobs.core.options import check_count
 from jobs.core.rates import Pace, parse_rate
+from jobs.redis.credits import Tally
 
 _FRESH_SECONDS = 0.1
-_SHARE = 8  # Senders do not know of each other, so each takes only this part of the room that it finds.
+_SHARE = (
+    8  # A measure misses the credits that others have yet to spend, so each takes only this part of the room.
+)
 _MOST = 200
+_LONGEST_REFUSAL = 0.005
 
 
 class Length(NamedTuple):
     ready: int
     throttled: int
+
+
+class _Room(NamedTuple):
+    """What a measure found, as the highest counts that still fit."""
+
+    own: int  # Of the sends that this process has admitted.
+    shared: int | None  # Of the tally. None without Redis.
+    until: float
 
 
 class Credits:
@@ -31,6 +44,7 @@ class Credits:
         self._lock = threading.Lock()
         self._left = self._admitted = self._landed = 0
         self._until = 0.0
+        self._room = _Room(0, None, 0.0)
 
     def spend(self) -> bool:
         with self._lock:
@@ -40,15 +54,40 @@ class Credits:
             self._admitted += 1
             return True
 
-    def renew(self, most: int, measure: Callable[[], Length]) -> Length | None:
-        """Measure the queue, and admit one send if there is room for it. If not, say what fills the queue."""
-        landed = self._landed  # What lands from now on may be missing from the measure.
-        room = most - sum(length := measure())
+    def renew(self, most: int, measure: Callable[[], Length], tally: Tally) -> Length | None:
+        """Admit one send if there is room for it. If not, say what fills the queue.
+
+        The last measure serves again, for as long as the room that it found covers all that anybody has claimed.
+        """
+        room = self._room
+        if (
+            room.shared is not None
+            and time.monotonic() < room.until
+            and self._claim(room, tally, fresh=False)
+        ):
+            return None
+        while True:
+            # What lands or is claimed from now on may be missing from the measure.
+            landed, admitted, claimed = self._landed, self._admitted, tally.read()
+            free = most - sum(length := measure())
+            shared = None if claimed is None else claimed + free - (admitted - landed)
+            room = self._room = _Room(landed + free, shared, time.monotonic() + _FRESH_SECONDS)
+            if self._admitted >= room.own:
+                return length
+            if self._claim(room, tally, fresh=True):
+                return None
+
+    def _claim(self, room: _Room, tally: Tally, *, fresh: bool) -> bool:
+        if (free := room.own - self._admitted) <= 0:
+            return False
+        count = min(max(free // _SHARE, 1), _MOST)
+        granted = None if room.shared is None else tally.claim(count, room.shared)
+        if not (fresh if granted is None else granted):
+            return False
         with self._lock:
-            room -= self._admitted - landed
-            if room > 0:
-                self._grant(min(max(room // _SHARE, 1), _MOST))
-            return None if room > 0 else length
+            if (count := min(count, room.own - self._admitted)) > 0:
+                self._grant(count, room.until)
+        return count > 0
 
     @contextmanager
     def reserving(self, count: int) -> Iterator[None]:
@@ -64,15 +103,34 @@ class Credits:
     def grant(self, count: int) -> None:
         """Admit one send, having made room for `count`."""
         with self._lock:
-            self._grant(count)
+            self._grant(count, time.monotonic() + _FRESH_SECONDS)
 
     def land(self) -> None:
         with self._lock:
             self._landed += 1
 
-    def _grant(self, count: int) -> None:
-        self._left, self._until = count - 1, time.monotonic() + _FRESH_SECONDS
+    def _grant(self, count: int, until: float) -> None:
+        self._left, self._until = count - 1, until
         self._admitted += 1
+
+
+class Refusal:
+    """The last measure of a full queue. The longer it has refused send after send, the longer that stands."""
+
+    def __init__(self) -> None:
+        self._length: Length | None = None
+        self._first = self._last = self._until = -math.inf
+
+    @property
+    def standing(self) -> Length | None:
+        return self._length if time.monotonic() < self._until else None
+
+    def note(self, length: Length | None, now: float) -> None:
+        """`now` is the broker's time, which the test kit holds still, so that no refusal stands there."""
+        if self._length is None or now - self._last > _FRESH_SECONDS:
+            self._first = now
+        self._length, self._last = length, now
+        self._until = time.monotonic() + min((now - self._first) / _SHARE, _LONGEST_REFUSAL)
 
 
 WHEN_FULL = ("reject", "block", "drop_oldest", "sample")

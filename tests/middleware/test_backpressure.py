@@ -4,10 +4,12 @@ import asyncio
 import threading
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
 import jobs
+from jobs.client import queue_limits
 from support import wait_until
 
 TASKS = """
@@ -19,7 +21,7 @@ TASKS = """
             time.sleep(0.01)
         assert not fail or jobs.current().attempt > 1
 
-    names = "reject block oldest sample paced busy".split()
+    names = "reject block oldest sample paced busy shared".split()
     on = {name: jobs.actor(work, actor_name=name, queue_name=name, min_backoff="1ms") for name in names}
     hourly = jobs.actor(work, actor_name="hourly", queue_name="hourly", rate_limit="1/h")
 """
@@ -66,6 +68,69 @@ def test_reject_refuses_at_the_limit_which_can_change(app, tasks):
         for n in range(1000):
             actor.send(n)
     assert jobs.lag("reject").ready == 300
+
+
+@pytest.fixture
+def stopped_time(monkeypatch):
+    """Measures and refusals never grow old, however slow the machine is."""
+    monkeypatch.setattr(queue_limits, "time", SimpleNamespace(monotonic=lambda: 0.0))
+
+
+@pytest.fixture
+def measures(tasks, monkeypatch):
+    backend, made = tasks.hourly.broker.backend, []
+    depths = backend.depths
+    monkeypatch.setattr(backend, "depths", lambda queues: made.append(queues) or depths(queues))
+    return made
+
+
+def test_one_measure_serves_until_any_process_has_used_its_room(app, tasks, measures, stopped_time):
+    actor = tasks.on["shared"]
+    jobs.queue("shared", max_length=12)
+    assert (accepted(actor, range(5)), len(measures)) == (list(range(5)), 1)
+    app.run("""
+        import jobs, tasks
+        jobs.queue("shared", max_length=12)
+        for n in range(4):
+            tasks.on["shared"].send(n)
+    """)
+    assert (accepted(actor, range(3)), len(measures)) == (list(range(3)), 1)
+    assert accepted(actor, range(3)) == []
+    assert app.depth("shared") == 12
+    actor.broker.flush("shared")
+
+
+def test_a_run_of_refusals_shares_its_measures(app, tasks, measures, stopped_time, monkeypatch):
+    actor = tasks.on["shared"]
+    jobs.queue("shared", max_length=1)
+    monkeypatch.setattr(queue_limits, "_FRESH_SECONDS", 60)
+    assert (accepted(actor, range(50)), len(measures)) == ([0], 3)
+    actor.broker.flush("shared")
+    monkeypatch.setattr(queue_limits.time, "monotonic", lambda: 0.005)
+    assert accepted(actor, range(2)) == [0]
+    actor.broker.flush("shared")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("redis", ["up", "down"])
+def test_racing_processes_pass_the_limit_by_their_credits_at_most(app, tasks, redis):
+    racer = f"""
+        import contextlib, jobs, ledger, pathlib, tasks, time
+        jobs.queue("shared", max_length=15)
+        ledger.record("set", redis="{redis}")
+        while not pathlib.Path("go-{redis}").exists():
+            time.sleep(0.001)
+        with contextlib.suppress(jobs.QueueFull), jobs.bulk():
+            while True:
+                tasks.on["shared"].send()
+    """
+    env = {"JOBS_REDIS_URL": f"unix://{app.directory}/absent"} if redis == "down" else {}
+    racers = [app.start_python(racer, env=env) for _ in range(3)]
+    app.wait_for("set", 3, redis=redis)
+    (app.directory / f"go-{redis}").touch()
+    assert [each.wait() for each in racers] == [0, 0, 0]
+    assert 15 <= app.depth("shared") <= 17
+    tasks.on["shared"].broker.flush("shared")
 
 
 def test_block_waits_for_room_up_to_its_deadline(app, tasks):
