@@ -26,6 +26,7 @@ COMMANDS = {
     "pause": "Stop all workers from taking a queue's jobs.",
     "resume": "Let a paused queue run again.",
     "purge": "Delete the waiting jobs of a queue.",
+    "move": "Move the waiting jobs of a queue to another.",
     "declare": "Create the queues and subscriptions.",
     "topology": "Show who subscribes to what, and prune what is stale.",
     "relay": "Publish what the outbox holds.",

@@ -5,9 +5,11 @@ from __future__ import annotations
 import click
 
 from jobs.app import loader
+from jobs.app.broker import Broker
+from jobs.backends.base import Depth
 from jobs.client.hooks import Middleware
 from jobs.core.errors import ConfigError
-from jobs.core.queues import queue_named
+from jobs.core.queues import WorkQueue, queue_named
 from jobs.core.text import suggest
 
 
@@ -16,18 +18,25 @@ from jobs.core.text import suggest
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def command(queue: str, yes: bool) -> None:
     """Delete the jobs that are ready in QUEUE. Running, delayed and dead ones stay."""
-    broker, queue = loader.load(discover=False), queue.strip()
-    known = broker.backend.queues()
-    found = queue_named(queue, known.get(queue, 0))
-    if queue.endswith(":dead") or len(queue) > 150 or not (depth := broker.backend.depths([found])[0]):
-        namespace = broker.settings.namespace
-        raise ConfigError(
-            f"There is no queue {queue!r} in the namespace {namespace!r}.{suggest(queue, known)}"
-        )
+    broker = loader.load(discover=False)
+    found, depth = existing_queue(broker, queue)
     if not yes:
-        click.confirm(f"Delete {depth.ready:,} jobs from {queue}?", abort=True)
+        click.confirm(f"Delete {depth.ready:,} jobs from {found.name}?", abort=True)
     deleted = broker.backend.purge(found)
+    tell_purged(broker, found)
+    click.echo(f"Deleted {deleted:,} jobs from {found.name}.")
+
+
+def existing_queue(broker: Broker, name: str) -> tuple[WorkQueue, Depth]:
+    name, known = name.strip(), broker.backend.queues()
+    found = queue_named(name, known.get(name, 0))
+    if name.endswith(":dead") or len(name) > 150 or not (depth := broker.backend.depths([found])[0]):
+        namespace = broker.settings.namespace
+        raise ConfigError(f"There is no queue {name!r} in the namespace {namespace!r}.{suggest(name, known)}")
+    return found, depth
+
+
+def tell_purged(broker: Broker, queue: WorkQueue) -> None:
     for each in broker.middleware:
         if isinstance(each, Middleware):
-            each.after_purge(queue)
-    click.echo(f"Deleted {deleted:,} jobs from {queue}.")
+            each.after_purge(queue.name)

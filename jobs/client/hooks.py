@@ -29,7 +29,7 @@ class Middleware(dramatiq.Middleware):
         """`jobs.queue()` has set `queue.options`. Raise ConfigError to refuse them."""
 
     def after_purge(self, queue: str) -> None:
-        """An operator has deleted the queue's ready jobs."""
+        """An operator has deleted or moved the queue's ready jobs."""
 
     # Sending, on the sender's thread.
 

@@ -1,1 +1,1 @@
-"""Moving a stock Dramatiq deployment's messages over."""
+"""Moving messages: over from a stock Dramatiq deployment, or from one of our queues to another."""

@@ -1,0 +1,96 @@
+"""Moving the jobs of one of our queues to another. Each is removed only after its copy is confirmed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from jobs.app.broker import Broker
+from jobs.backends.base import Delivery, Source
+from jobs.backends.outgoing import OutgoingJob
+from jobs.core import retry_state
+from jobs.core.errors import ConfigError, InvalidJob
+from jobs.core.queues import Broadcast, WorkQueue, queue_named
+
+_BATCH = 500
+_BATCH_BYTES = 16 * 2**20
+
+
+class Move:
+    """A job's bytes stay as they are, so its id, its attempts and the key of its result do too."""
+
+    def __init__(self, broker: Broker, origin: WorkQueue, target: WorkQueue) -> None:
+        if origin.name == target.name:
+            raise ConfigError(f"{origin.name!r} is given twice. Name the queue to empty, and then another.")
+        if type(origin) is not type(target) or isinstance(origin, Broadcast):
+            raise ConfigError("Jobs move from a queue to a queue, and events from a group to a group.")
+        self.count = 0
+        self._broker, self._origin, self._target = broker, origin, target
+
+    def run(self, stopped: Callable[[], bool], progress: Callable[[int, int], object]) -> None:
+        """Move the jobs that are ready now."""
+        backend, origin = self._broker.backend, self._origin
+        (depth,) = backend.depths([origin])
+        if depth is None or not depth.ready:
+            return
+        if ordered := any(depth.partitions):
+            self._check_order(depth.consumers)
+        total = self.count + depth.ready
+        for source in backend.sources(origin):
+            if not stopped() and (ordered or source.kind != "ordered"):
+                with backend.take(origin, depth.ready, source) as deliveries:
+                    for batch in _batches(deliveries):
+                        self._move(batch, source)
+                        progress(self.count, max(total, self.count))
+                        if stopped():
+                            break
+
+    def _check_order(self, consumers: int) -> None:
+        name = self._origin.name
+        if not self._target.partitions:
+            raise ConfigError(
+                f"{name!r} has ordered jobs, and {self._target.name!r} has no partitions to keep their order. "
+                "Give an actor there order_by=, and run: jobsctl declare MODULE"
+            )
+        if consumers:
+            raise ConfigError(
+                f"{name!r} has ordered jobs, which would overtake those that its workers hold. Stop them first."
+            )
+
+    def _move(self, batch: list[Delivery], source: Source) -> None:
+        copies = [self._copy(delivery, source) for delivery in batch]
+        errors = self._broker.backend.store(copies, self._broker.settings.send_timeout)
+        for delivery, error in zip(batch, errors, strict=True):
+            if error is None:
+                delivery.complete()
+                self.count += 1
+        for error in filter(None, errors):
+            raise error
+
+    def _copy(self, delivery: Delivery, source: Source) -> OutgoingJob:
+        state = delivery.headers.get(retry_state.HEADER)
+        options = self._options(delivery, state)
+        key = options.get("order_key", delivery.key) if source.kind == "ordered" else None
+        options |= {"priority": -1 if source.kind == "urgent" else 0, "order_key": key}
+        # The target is named without its partitions, which are its own workers' to declare.
+        return OutgoingJob.of(queue_named(self._target.name), delivery.body, options, state=state)
+
+    def _options(self, delivery: Delivery, state: str | None) -> dict[str, Any]:
+        try:
+            message = self._origin.decode(delivery.body, delivery.headers)
+            assert message is not None  # The queue has no subscribers here, so it filters nothing out.
+            return (retry_state.apply(message, state) if state else message).options
+        except InvalidJob:  # A worker may be able to read it, or will make it a dead letter.
+            return {}
+
+
+def _batches(deliveries: Iterable[Delivery]) -> Iterator[list[Delivery]]:
+    batch, size = [], 0
+    for delivery in deliveries:
+        batch.append(delivery)
+        size += len(delivery.body)
+        if len(batch) >= _BATCH or size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
