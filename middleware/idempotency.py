@@ -45,6 +45,7 @@ class _Rules(NamedTuple):
     template: Key | None
     ttl: int
     lease: int
+    aliases: tuple[str, ...]
 
 
 class Idempotency(Middleware):
@@ -65,6 +66,7 @@ class Idempotency(Middleware):
             None if spec is None else key_of(spec, actor, "idempotency_key"),
             math.ceil(ttl.total_seconds() * 1000),
             parse_lease(options.get("idempotency_lease", DEFAULT_LEASE), f"{name}: idempotency_lease"),
+            tuple(options.get("aliases") or ()),
         )
 
     def before_send(self, send: Send) -> None:
@@ -86,6 +88,10 @@ class Idempotency(Middleware):
             key = _checked(rules.template(*job.arguments), job.actor_name)
         else:
             key = job.options["idempotency_key"]
+        for alias in rules.aliases:  # Its keys from before it was renamed.
+            former = store.key("idempotency", short_name(alias, key))
+            if holder := store.run("return redis.call('GET', KEYS[1])", [former]):
+                return Done("duplicate") if holder == "done" else Defer(1.0, "idempotency")
         name = store.key("idempotency", short_name(rules.owner, key))
         answer = throttled.ask(self.broker, _CLAIM, job, [name], token, rules.lease, random.random())
         if answer == "done":

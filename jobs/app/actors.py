@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Literal, Protocol, overload
 
 from dramatiq import Message
 
 from jobs.app.runtime import get_broker
+from jobs.app.settings import read_actor_names
 from jobs.client.actor import Actor, Duration, P, R
 from jobs.client.hooks import Middleware
 from jobs.core.arguments import dump_value
@@ -17,6 +20,7 @@ from jobs.core.envelope import new_id
 from jobs.core.errors import ConfigError, InvalidJob
 from jobs.core.options import actor_options, delay_of, send_options
 from jobs.core.queues import check_partitions
+from jobs.core.spelling import misspelt
 from jobs.core.text import suggest
 
 
@@ -48,11 +52,13 @@ def declare(
     queue_name: str = "default",
     priority: int = 0,
     actor_class: type[Actor[Any, Any]] = Actor,
+    own_keywords: Sequence[str] = (),
     **options: Any,
 ) -> Actor[Any, Any]:
+    """`own_keywords` are those that the caller has taken for itself, and which an option may be meant as."""
     if not callable(fn):
         raise ConfigError(f"@jobs.actor takes a function, and options by name. It got {fn!r:.80}.")
-    broker, name = get_broker(), actor_name or getattr(fn, "__name__", None)
+    broker, name = get_broker(), actor_name or name_of(fn)
     if not isinstance(name, str) or not 0 < len(name) < 256:
         raise ConfigError(f"{fn!r:.80} needs an actor_name of 1 to 255 characters.")
     if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
@@ -60,19 +66,30 @@ def declare(
     if name in broker.actors:
         raise ConfigError(
             f"Two actors are named {name!r}: one in {broker.actors[name].fn.__module__}, and one in "
-            f"{fn.__module__}. Give one another actor_name."
+            f"{fn.__module__}. Give one another actor_name, or set actor_names='module'."
         )
     if type(priority) is not int:
         raise ConfigError(f"{name}: priority={priority!r} must be a whole number. Lower runs first.")
     for option in options.keys() - broker.actor_options:
-        if broker.configured or suggest(
-            option, {*broker.actor_options, "actor_name", "queue_name", "priority"}
-        ):
-            raise broker.unknown_option(name, option)
+        if broker.configured or suggest(option, broker.option_names()) or misspelt(option, own_keywords):
+            raise broker.unknown_option(name, option, own_keywords)
     options = actor_options(name, options)
     return actor_class(
         fn, broker=broker, actor_name=name, queue_name=queue_name, priority=priority, options=options
     )
+
+
+def name_of(fn: Callable[..., Any]) -> str | None:
+    """The name of an actor that is given none."""
+    broker, name = get_broker(), getattr(fn, "__name__", None)
+    broker.named_by = broker.named_by or read_actor_names(broker.given)
+    if name is None or broker.named_by == "function":
+        return name
+    module = fn.__module__
+    if module in ("__main__", "__mp_main__"):  # A script sends under the name by which a worker imports it.
+        main = sys.modules[module]
+        module = main.__spec__.name if main.__spec__ else Path(getattr(main, "__file__", module)).stem
+    return f"{module}.{name}"
 
 
 def send(
@@ -96,8 +113,9 @@ def send(
         or not isinstance(kwargs or {}, Mapping)
     ):
         raise InvalidJob("jobs.send() takes an actor's name, args as a list and kwargs as a dict.")
-    broker, kwargs, options = get_broker(), kwargs or {}, send_options(options)
-    known = broker.actors.get(actor_name)
+    broker, kwargs = get_broker(), kwargs or {}
+    options = send_options(options, broker.actor_options, "args", "kwargs", "key")
+    known = broker.actor_named(actor_name)
     if isinstance(known, Actor):
         args, kwargs = known.signature.dump(args, kwargs, options)
     else:
@@ -110,6 +128,7 @@ def send(
     message = Message[Any](
         queue_name, actor_name, tuple(args), dict(kwargs or {}), options, new_id(), int(now * 1000)
     )
+    message = broker.addressed(message) if options else message
     return broker.sender.send(broker.outgoing(message, delay_of(delay, at)(now)))
 
 

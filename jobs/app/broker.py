@@ -14,14 +14,17 @@ from dramatiq.middleware import AgeLimit, MiddlewareError, Retries, ShutdownNoti
 from dramatiq.results import Results
 
 from jobs import backends
-from jobs.app.settings import read_settings
+from jobs.app.settings import read_actor_names, read_settings, stray_variables
+from jobs.app.unheeded import Unheeded
 from jobs.backends.base import Backend
+from jobs.client.actor import check_may_move
 from jobs.client.hooks import Middleware, overrides
 from jobs.client.sender import Send, Sender
 from jobs.core.counters import Counters
 from jobs.core.durations import check_delay, parse_millis
 from jobs.core.errors import ConfigError, Error, InvalidJob
 from jobs.core.job import message_of
+from jobs.core.options import FIELDS, as_stored, field_of
 from jobs.core.queues import (
     BROADCAST,
     GROUP,
@@ -33,6 +36,7 @@ from jobs.core.queues import (
     queue_named,
 )
 from jobs.core.settings import Settings
+from jobs.core.spelling import CELERY_TASK, advice
 from jobs.core.text import suggest
 from jobs.execution import overflow
 from jobs.middleware.defaults import defaults
@@ -78,12 +82,16 @@ class Broker(dramatiq.Broker):
         self.revision = 0  # Rises whenever the middleware changes.
         self.make_servers: Callable[[Settings], Servers] = Servers.real  # The test kit puts its own here.
         self.given: dict[str, object] = {}  # What `configure` was told.
+        self.aliases: dict[str, dramatiq.Actor[Any, Any]] = {}
+        self.named_by: str | None = None  # The `actor_names` that has named an actor, and so must stay.
+        self.unheeded = Unheeded(self)
         self._servers: Servers | None = None
         self._sender: Sender | None = None
         self._lock = threading.Lock()
         self._defaults: Sequence[dramatiq.Middleware] = ()
         self._users: Sequence[dramatiq.Middleware] = ()
         super().__init__(middleware=[])
+        self.actor_options.add("aliases")
         self._defaults = defaults(self)
         for each in self._defaults:
             self.add_middleware(each)
@@ -91,6 +99,7 @@ class Broker(dramatiq.Broker):
     @property
     def servers(self) -> Servers:
         if self._servers is None:
+            self._check_variables()
             made = self.make_servers(read_settings(self.given))
             with self._lock:
                 self._servers = self._servers or made
@@ -122,7 +131,13 @@ class Broker(dramatiq.Broker):
     def configure(
         self, given: Mapping[str, object], middleware: Sequence[dramatiq.Middleware] | None
     ) -> None:
+        self._check_variables()
         settings = read_settings({**self.given, **given})
+        if given.get("actor_names") and self.named_by not in (None, read_actor_names(given)):
+            raise ConfigError(
+                f"actor_names comes too late, as actors have been named by {self.named_by} already. "
+                "Configure it before they are imported, or set JOBS_ACTOR_NAMES."
+            )
         self.given.update(given)
         if self._servers is not None and self._servers.settings != settings:
             self.close()
@@ -186,6 +201,7 @@ class Broker(dramatiq.Broker):
         self._emit(f"after_{signal}", (), *args, **kwargs)
 
     def declare_actor(self, actor: dramatiq.Actor[Any, Any]) -> None:
+        aliases = self._aliases_of(actor)
         self.emit_before("declare_actor", actor)
         known = actor.queue_name in self.queues
         self.declare_queue(actor.queue_name)
@@ -198,7 +214,16 @@ class Broker(dramatiq.Broker):
                 del self.queues[actor.queue_name]
             raise
         self.queues[actor.queue_name].actors.append(actor)
+        self.aliases |= dict.fromkeys(aliases, actor)
+        self.unheeded.check_actor(actor)
         self._sender = None
+
+    def actor_named(self, name: str) -> dramatiq.Actor[Any, Any] | None:
+        """The actor that has this name or this alias, if this process has declared it."""
+        return self.actors.get(name) or self.aliases.get(name)
+
+    def get_actor(self, actor_name: str) -> dramatiq.Actor[Any, Any]:
+        return self.aliases.get(actor_name) or super().get_actor(actor_name)
 
     def declare_queue(self, queue_name: str, error: type[Error] = ConfigError) -> None:
         """Nothing is made on the broker until the queue is used."""
@@ -215,16 +240,18 @@ class Broker(dramatiq.Broker):
         return self.queues[name]
 
     def served(self, names: Sequence[str] = ()) -> list[WorkQueue]:
-        """The queues of these names, or all that have an actor. A group goes by its bare name too."""
+        """The declared queues of these names, or all that have an actor. A group goes by its bare name too."""
         served = {name for name, queue in self.queues.items() if queue.actors}
         if not served:
             raise ConfigError("These modules declare no actor. Name the ones that use @jobs.actor.")
         names = [full_name(name, served) for name in names]
+        served |= {name for name in names if type(self.queues.get(name)) is WorkQueue}
         for name in names:
             if name not in served:
                 known = ", ".join(sorted(served))
                 raise ConfigError(
-                    f"No actor uses the queue {name!r}.{suggest(name, served)} The queues are: {known}."
+                    f"No actor uses the queue {name!r}.{suggest(name, served)} The queues are: {known}. "
+                    f"If jobs are sent to it with queue_name=, declare it with jobs.queue({name!r})."
                 )
         chosen = [queue for name, queue in self.queues.items() if name in served]
         return [queue for queue in chosen if not names or queue.name in names or isinstance(queue, Broadcast)]
@@ -240,27 +267,54 @@ class Broker(dramatiq.Broker):
             for name in actor.options.keys() - self.actor_options:
                 raise self.unknown_option(actor.actor_name, name)
 
-    def unknown_option(self, actor_name: str, name: str) -> ConfigError:
-        hint = suggest(name, {*self.actor_options, "actor_name", "queue_name", "priority"})
+    def option_names(self) -> set[str]:
+        return {*self.actor_options, "actor_name", "queue_name", "priority"}
+
+    def unknown_option(self, actor_name: str, name: str, beside: Sequence[str] = ()) -> ConfigError:
+        hint = advice(name, {*self.option_names(), *beside}, CELERY_TASK)
         hint = hint or " If it belongs to a middleware, pass that to jobs.configure(middleware=[...])."
         return ConfigError(f"{actor_name}: there is no actor option {name!r}.{hint}")
 
     def enqueue(self, message: dramatiq.Message[Any], *, delay: Any = None) -> dramatiq.Message[Any]:
         """As in Dramatiq, a `delay` that is a bare number is milliseconds."""
         message = message_of(message)
-        options = {name: value for name, value in message.options.items() if name != "eta"}
+        options = as_stored(message.options) if message.options else {}
+        if delay:
+            options.pop("eta", None)
+        message = dataclasses.replace(message, options=options)
+        if options:
+            message = self.addressed(message)
+            options.pop("eta", None)
         if isinstance(delay, int | float):
             delay = max(delay, 0)
         seconds = check_delay(parse_millis(delay, "delay", InvalidJob) / 1000) if delay else 0.0
-        send = self.outgoing(dataclasses.replace(message, options=options), seconds)
-        return self.sender.send(send)
+        return self.sender.send(self.outgoing(message, seconds))
+
+    def addressed(self, message: dramatiq.Message[Any]) -> dramatiq.Message[Any]:
+        """Move `queue_name` and `message_id` out of its options, and warn of any option without an effect."""
+        actor, options = self.actor_named(message.actor_name), message.options
+        self.unheeded.check_job(message, actor)
+        fields: dict[str, Any] = {}
+        for name in FIELDS:
+            try:
+                if options.get(name) is not None:
+                    value = field_of(name, options[name])
+                    if name == "queue_name" and actor is not None:
+                        check_may_move(actor, value)
+                    fields[name] = value
+                    del options[name]
+            except InvalidJob as error:
+                self.unheeded.warn(message.actor_name, name, f" {error}")
+        return dataclasses.replace(message, **fields) if fields else message
 
     def outgoing(self, message: dramatiq.Message[Any], delay: float = 0.0) -> Send:
-        actor = self.actors.get(message.actor_name)
+        actor = self.actors.get(message.actor_name) or self.aliases.get(message.actor_name)
         if actor is not None and actor.priority < 0:
             message.options.setdefault("priority", actor.priority)
         if isinstance(queue := self.work_queue(message.queue_name), EventQueue):
             raise InvalidJob(f"{queue.name} holds events. Reach it with jobs.publish(topic, body).")
+        if actor is not None and actor.queue_name != queue.name:
+            queue.has_guests = True
         return Send(message, queue, actor, delay)
 
     def bury(self, callback: dramatiq.Message[Any], error: BaseException) -> None:
@@ -279,6 +333,25 @@ class Broker(dramatiq.Broker):
     def flush_all(self) -> None:
         for name in self.queues:
             self.flush(name)
+
+    def _aliases_of(self, actor: dramatiq.Actor[Any, Any]) -> list[str]:
+        name, given = actor.actor_name, actor.options.get("aliases") or []
+        if not isinstance(given, list | tuple | set) or not all(
+            isinstance(each, str) and 0 < len(each) < 256 for each in given
+        ):
+            raise ConfigError(f'{name}: aliases takes a list of names, such as ["old_name"].')
+        if name in given:
+            raise ConfigError(f"{name}: aliases has the actor's own name. Give only its other names.")
+        for each in (name, *given):
+            if (other := self.actor_named(each)) is not None:
+                raise ConfigError(
+                    f"Both {other.actor_name} and {name} go by the name {each!r}. Take it out of aliases."
+                )
+        return list(given)
+
+    def _check_variables(self) -> None:
+        for name, fix in stray_variables():
+            self.unheeded.warn("The environment", name, fix)
 
     def _emit(self, name: str, passed_on: Any, *args: Any, **kwargs: Any) -> None:
         for hook in self.hooks(name):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from jobs import backends
 from jobs.core.durations import parse_duration
 from jobs.core.errors import ConfigError
 from jobs.core.settings import Settings
-from jobs.core.text import suggest
+from jobs.core.spelling import CELERY_SETTINGS, advice, misspelt
 from jobs.core.tls import read_tls_files
 from jobs.redis import urls as redis_urls
 
@@ -22,25 +22,28 @@ DEFAULTS = {
     "redis_url": "redis://127.0.0.1:6379/0",
     **dict.fromkeys(redis_urls.TLS_FILES, ""),
     "namespace": "jobs",
+    "actor_names": "function",
     "send_timeout": "10s",
     "dead_retention": "14d",
     "unknown_actor_wait": "1h",
     "longest_hold": "15m",
     "on_dead": "",
 }
+OBJECTS = ("middleware", "outbox")  # Settings that no variable can hold.
+# Variables that stand for a command's flags.
+_OF_COMMANDS = ("dashboard_password", "log_format", "log_level", "outbox_url")
+_WORKER_FLAGS = ("processes", "threads", "tasks", "queues", "grace", "max_jobs", "max_memory")
 _LONGEST_RETENTION = 3650 * 86400  # RabbitMQ refuses an expiry of more than ten years.
 
 
 def read_settings(given: Mapping[str, object]) -> Settings:
     for name in given:
         if name not in DEFAULTS:
-            raise ConfigError(f"There is no setting {name!r}.{suggest(name.lower(), DEFAULTS)}")
+            raise ConfigError(f"There is no setting {name!r}.{setting_advice(name)}")
+    read_actor_names(given)
 
     def get(name: str) -> object:
-        value = given.get(name)
-        if value is None:
-            return os.environ.get(f"JOBS_{name.upper()}", "").strip() or DEFAULTS[name]
-        return value
+        return _get(given, name)
 
     def seconds(name: str) -> float:
         value = parse_duration(get(name), name).total_seconds()
@@ -59,6 +62,43 @@ def read_settings(given: Mapping[str, object]) -> Settings:
         longest_hold=seconds("longest_hold"),
         on_dead=_actor_name(get("on_dead")),
     )
+
+
+def read_actor_names(given: Mapping[str, object]) -> str:
+    """It is needed when an actor is declared, which may be before the other settings are right."""
+    if (value := str(_get(given, "actor_names")).strip().lower()) not in ("function", "module"):
+        raise ConfigError(f"actor_names={value!r:.60} must be 'function' or 'module'.")
+    return value
+
+
+def setting_advice(name: str) -> str:
+    bare = name.lower().removeprefix("jobs_").removeprefix("celery_")
+    return advice(bare, (*DEFAULTS, *OBJECTS), CELERY_SETTINGS)
+
+
+def stray_variables() -> Iterator[tuple[str, str]]:
+    """Those that look meant for us and are not read, with advice. The application may have its own."""
+    known = (*DEFAULTS, *_OF_COMMANDS)
+    for variable in [each for each in os.environ if each.upper().startswith("JOBS_")]:
+        name = variable[len("JOBS_") :].lower()
+        # Kubernetes sets JOBS_DASHBOARD_PORT for a service of that name.
+        if (name in known and variable.isupper()) or name.endswith("_port"):
+            continue
+        if name in OBJECTS:
+            yield variable, f" Pass {name}= to jobs.configure()."
+        elif name in _WORKER_FLAGS:
+            yield variable, f" Start the worker with --{name.replace('_', '-')}."
+        elif name in CELERY_SETTINGS:
+            yield variable, setting_advice(name)
+        elif meant := (f"{name}_url" if f"{name}_url" in known else misspelt(name, known)):
+            yield variable, f" Did you mean JOBS_{meant.upper()}?"
+
+
+def _get(given: Mapping[str, object], name: str) -> object:
+    value = given.get(name)
+    if value is None:
+        return os.environ.get(f"JOBS_{name.upper()}", "").strip() or DEFAULTS[name]
+    return value
 
 
 def _actor_name(value: object) -> str:

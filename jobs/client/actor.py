@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Never, ParamSpec, TypeVar
+from uuid import UUID
 
 import dramatiq
 from dramatiq import Message
@@ -12,6 +13,7 @@ from dramatiq import Message
 from jobs.client.sender import Send, capturing
 from jobs.core.arguments import Signature
 from jobs.core.envelope import new_id
+from jobs.core.errors import InvalidJob
 from jobs.core.options import delay_of, message_options, send_options
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 Duration = timedelta | str
+Callback = dramatiq.Actor[Any, Any] | str
 
 
 class Actor(dramatiq.Actor[P, R]):
@@ -56,15 +59,38 @@ class Actor(dramatiq.Actor[P, R]):
         max_retries: int | None = None,
         min_backoff: Duration | None = None,
         max_backoff: Duration | None = None,
+        queue_name: str | None = None,
+        message_id: str | int | UUID | None = None,
+        headers: Mapping[str, Any] | None = None,
+        time_limit: Duration | None = None,
+        max_age: Duration | None = None,
+        on_success: Callback | None = None,
+        on_failure: Callback | None = None,
+        on_retry_exhausted: Callback | None = None,
+        on_dead: Callback | None = None,
+        **unknown: Never,
     ) -> WithOptions[P, R]:
+        """Options for one job. They come before those of the actor."""
         given = {
             "priority": priority,
             "idempotency_key": idempotency_key,
             "max_retries": max_retries,
             "min_backoff": min_backoff,
             "max_backoff": max_backoff,
+            "queue_name": queue_name,
+            "message_id": message_id,
+            "headers": headers,
+            "time_limit": time_limit,
+            "max_age": max_age,
+            "on_success": on_success,
+            "on_failure": on_failure,
+            "on_retry_exhausted": on_retry_exhausted,
+            "on_dead": on_dead,
         }
-        return WithOptions(self, send_options(given), delay_of(delay, at))
+        options = send_options(given | unknown, self.broker.actor_options)
+        if queue_name is not None:
+            check_may_move(self, queue_name)
+        return WithOptions(self, options, delay_of(delay, at))
 
     def message_with_options(
         self, *, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None, **options: Any
@@ -98,7 +124,15 @@ class Actor(dramatiq.Actor[P, R]):
         if not capturing():  # A delivery step passes on whatever it is given.
             args, kwargs = self.signature.dump(args, kwargs, options, partial=partial)
         now = int(self.broker.clock() * 1000)
-        return Message(self.queue_name, self.actor_name, tuple(args), dict(kwargs), options, new_id(), now)
+        message: Message[R] = Message(
+            self.queue_name, self.actor_name, tuple(args), dict(kwargs), options, new_id(), now
+        )
+        return self.broker.addressed(message) if options else message
+
+
+def check_may_move(actor: dramatiq.Actor[Any, Any], queue_name: str) -> None:
+    if actor.options.get("order_by") is not None and queue_name != actor.queue_name:
+        raise InvalidJob(f"An ordered job keeps its order only in its own queue, {actor.queue_name!r}.")
 
 
 class WithOptions(Generic[P, R]):

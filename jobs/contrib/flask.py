@@ -30,7 +30,7 @@ class Jobs:
             self.init_app(app)
 
     def init_app(self, app: Flask) -> None:
-        given = read_jobs_setting(app.config.get("JOBS", {}))
+        given = read_jobs_setting(app.config.get("JOBS", {}), app.config)
         if "middleware" in given:
             given["middleware"] = make_middleware(given["middleware"])
         given["outbox"] = _engine(app) if given.get("outbox") is True else given.get("outbox") or None

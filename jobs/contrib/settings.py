@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Container, Mapping
 from pkgutil import resolve_name  # noqa: TID251
 from typing import Any
 
 import dramatiq
 
-from jobs.app.settings import DEFAULTS, read_settings
+from jobs.app.runtime import get_broker
+from jobs.app.settings import DEFAULTS, OBJECTS, read_settings, setting_advice
 from jobs.core.errors import ConfigError
-from jobs.core.text import suggest
 
-_KNOWN = (*DEFAULTS, "middleware", "outbox")
+_KNOWN = (*DEFAULTS, *OBJECTS)
 
 
-def read_jobs_setting(value: object) -> dict[str, Any]:
-    """Check it, and give its keys in lower case."""
+def read_jobs_setting(value: object, beside: Container[str]) -> dict[str, Any]:
+    """Check it, and give its keys in lower case. `beside` has the names of the framework's other settings."""
     if not isinstance(value, Mapping):
         raise ConfigError(f"JOBS must be a dict, and is a {type(value).__name__}.")
     given: dict[str, Any] = {}
     for written, each in value.items():
         name = str(written).strip().lower()
         if name not in _KNOWN:
-            raise ConfigError(f"JOBS has no setting {written!r}.{suggest(name, _KNOWN)}")
+            raise ConfigError(f"JOBS has no setting {written!r}.{setting_advice(name)}")
         if name in given:
             raise ConfigError(f"JOBS has {name!r} twice, in different spellings.")
         given[name] = each
     read_settings({name: each for name, each in given.items() if name in DEFAULTS})
+    for name in _KNOWN:
+        if (flat := f"JOBS_{name.upper()}") in beside and name not in given and flat not in os.environ:
+            get_broker().unheeded.warn("The settings", flat, f" Write JOBS = {{{name!r}: ...}}.")
     return given
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from jobs.core import conversion, hints
+from jobs.core import conversion, hints, model_aliases
 from jobs.core.conversion import Unresolved, from_wire, spell, to_wire
 from jobs.core.envelope import too_deep
 from jobs.core.errors import InvalidJob
@@ -29,10 +29,13 @@ _MAX_SHAPES = 256
 
 def dump_value(owner: str, name: str, value: Any, annotation: Any = Any) -> Any:
     """Encode one value, having proved that it comes back as it went."""
+    if model_aliases.has_unread(annotation):
+        with suppress(InvalidJob):  # By their names, a worker of any version reads its fields.
+            return _dump(owner, name, value, annotation, by_alias=False)
     try:
         return _dump(owner, name, value, annotation, by_alias=True)
     except InvalidJob:
-        with suppress(InvalidJob):  # A model may write a field under an alias that it does not read.
+        with suppress(InvalidJob):  # The model may be inside a dataclass.
             return _dump(owner, name, value, annotation, by_alias=False)
         raise
 

@@ -15,6 +15,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 
 import msgspec
 
+from jobs.core import model_aliases
+
 _STANDS_FOR = {abc.Sequence: (list, tuple), abc.Set: (set, frozenset)}
 _STANDS_FOR |= dict.fromkeys((abc.Collection, abc.Iterable), (list, tuple, set, frozenset))  # type: ignore[arg-type]
 
@@ -162,6 +164,7 @@ def _decode_other(kind: Any, value: Any) -> Any:
     if isinstance(kind, _Choice):
         return kind.restore(value)
     if hasattr(kind, "model_validate_json"):
+        value = model_aliases.readable(value, kind) if model_aliases.has_unread(kind) else value
         return kind.model_validate_json(msgspec.json.encode(value), **_either_name())
     return value  # msgspec goes on to refuse it, unless it is of that type already.
 

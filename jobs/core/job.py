@@ -38,6 +38,7 @@ class Job(dramatiq.MessageProxy):
     plain = False  # It has no guards and no hooks, so nothing around its function blocks.
     ordering: OrderedJobs | None = None  # Keeps it unacked while it waits, as a copy would break the order.
     context: Context | None = None  # Its own, if its steps run on several threads.
+    sent_as = ""  # The alias by which its sender knew the actor.
     alone = False  # Nothing else runs in its process.
     abandoned = False  # It is being completed while its code still runs, in a process about to end.
     received = 0.0  # On the monotonic clock, like the next two.
@@ -75,6 +76,11 @@ class Job(dramatiq.MessageProxy):
     def priority(self) -> int:
         priority: int = self.options.get("priority", self.actor.priority if self.actor else 0)
         return priority
+
+    @property
+    def headers(self) -> Mapping[str, Any]:
+        given = self.options.get("headers")
+        return given if isinstance(given, dict) else {}
 
     @property
     def identity(self) -> str:
@@ -122,6 +128,9 @@ class Current(Protocol):
 
     @property
     def attempt(self) -> int: ...
+
+    @property
+    def headers(self) -> Mapping[str, Any]: ...
 
     def progress(self, fraction: float, note: str = "") -> None: ...
 

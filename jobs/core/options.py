@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Callable, Mapping
-from datetime import datetime
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from datetime import datetime, timedelta
 from typing import Any
+from uuid import UUID
 
 import dramatiq
 
 from jobs.core.durations import check_delay, parse_delay, parse_duration, parse_millis
+from jobs.core.envelope import to_json
 from jobs.core.errors import ConfigError, Error, InvalidJob
-from jobs.core.text import suggest
+from jobs.core.queues import check_queue_name
+from jobs.core.spelling import CELERY_SEND, advice
 
 _MILLIS = ("min_backoff", "max_backoff", "time_limit", "max_age", "result_ttl")
 _CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted", "on_dead")
-_FOR_ONE_JOB = ("priority", "idempotency_key", "max_retries", "min_backoff", "max_backoff")
+FIELDS = ("queue_name", "message_id")  # Given as options, and kept in the message itself.
+SEND_OPTIONS = (
+    *FIELDS, *_CALLBACKS, "priority", "idempotency_key", "headers",
+    "max_retries", "min_backoff", "max_backoff", "time_limit", "max_age",
+)  # fmt: skip
+# All that `send_with_options` can set for one job.
+JOB_OPTIONS = frozenset(
+    (*SEND_OPTIONS, "delay", "store_results", "result_ttl", "notify_shutdown", "pipe_ignore", "pipe_target")
+)
+FOR_THE_ACTOR = " Give it to the actor, and not to one job."
 
 
 def actor_options(actor_name: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,19 +53,44 @@ def message_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def send_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """For `with_options`, where a bare number is no duration."""
+def as_stored(options: Mapping[str, Any]) -> dict[str, Any]:
+    """For a message of Dramatiq's own actors, which pass their options on as they were written."""
+    written = {name: options[name] for name in _MILLIS if isinstance(options.get(name), str | timedelta)}
+    written |= {name: options[name] for name in _CALLBACKS if isinstance(options.get(name), dramatiq.Actor)}
+    return {**options, **_dramatiq_options(written, "", InvalidJob)}
+
+
+def send_options(given: Mapping[str, Any], of_actors: Collection[str], *beside: str) -> dict[str, Any]:
+    """For `with_options`, where a bare number is no duration. `beside` are the caller's other keywords."""
     options = {name: value for name, value in given.items() if value is not None}
     for name, value in options.items():
-        if name not in _FOR_ONE_JOB:
-            raise InvalidJob(f"A job has no option {name!r}.{suggest(name, _FOR_ONE_JOB)}")
+        if name not in SEND_OPTIONS:
+            known = (*SEND_OPTIONS, "delay", "at", *beside)
+            fix = FOR_THE_ACTOR if name in of_actors else advice(name, known, CELERY_SEND)
+            raise InvalidJob(f"A job has no option {name!r}.{fix or ' A value of your own goes in headers.'}")
         if name in _MILLIS:
             options[name] = parse_duration(value, name, InvalidJob)
+            if name in ("time_limit", "max_age") and not options[name]:
+                raise InvalidJob(f"{name} must be more than zero.")
+        elif name in FIELDS:
+            options[name] = field_of(name, value)
+        elif name == "headers":
+            options[name] = _headers(value)
     if type(options.get("priority", 0)) is not int:
         raise InvalidJob(f"priority={options['priority']!r} must be a whole number. Lower runs first.")
     if "idempotency_key" in options:
         options["idempotency_key"] = str(options["idempotency_key"])
     return _dramatiq_options(options, "", InvalidJob)
+
+
+def field_of(name: str, value: object) -> str:
+    """Check one of FIELDS."""
+    if name == "queue_name":
+        return check_queue_name(value, InvalidJob)
+    text = str(value) if isinstance(value, str | int | UUID) else ""
+    if not (text.isprintable() and 0 < len(text.encode()) < 256):
+        raise InvalidJob(f"message_id={value!r:.80} must be a UUID, a number, or 1 to 255 bytes of text.")
+    return text
 
 
 def delay_of(delay: object, at: object) -> Callable[[float], float]:
@@ -64,6 +103,13 @@ def delay_of(delay: object, at: object) -> Callable[[float], float]:
     if not isinstance(at, datetime) or at.utcoffset() is None:
         raise InvalidJob(f"at={at!r:.80} must be a datetime with a time zone, such as datetime.now(UTC).")
     return lambda now: check_delay(max(at.timestamp() - now, 0.0))
+
+
+def _headers(given: object) -> dict[str, Any]:
+    with suppress(TypeError, ValueError, RecursionError):
+        if isinstance(given, Mapping) and (copy := json.loads(to_json(dict(given)))) == dict(given):
+            return dict(copy)
+    raise InvalidJob(f"headers={given!r:.80} must be a dict with text as its keys, and plain JSON values.")
 
 
 def _dramatiq_options(given: Mapping[str, Any], prefix: str, error: type[Error]) -> dict[str, Any]:

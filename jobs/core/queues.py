@@ -29,6 +29,7 @@ class WorkQueue:
         self.options: dict[str, Any] = {"partitions": partitions} if partitions else {}
         self.ordered = False  # An actor here needs partitions.
         self.actors: list[Actor[Any, Any]] = []
+        self.has_guests = False  # This process has sent it a job whose actor has another queue.
         self.interests: list[Interest] = []  # Those of its subscribers.
 
     @property

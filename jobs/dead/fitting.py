@@ -24,7 +24,7 @@ class Fitting:
 
     def arguments(self, message: Message[Any], queue: str) -> Arguments:
         """As the actor would get them, or as they are if it is not known. Raises InvalidJob."""
-        if actor := self._broker.actors.get(message.actor_name):
+        if actor := self._broker.actor_named(message.actor_name):
             return arguments_of(actor, message)
         misfit = None
         for outline in self._outlines(message.actor_name, queue):  # During a deploy there are several.
@@ -42,7 +42,7 @@ class Fitting:
         known = {name for actors in self._workers(queue) for name in actors}
         if known and actor not in known:
             raise InvalidJob(f"No running worker of {queue} has the actor {actor!r}.{suggest(actor, known)}")
-        imported = self._broker.actors.get(actor)
+        imported = self._broker.actor_named(actor)
         found = [outline_of(imported)] if imported else self._outlines(actor, queue)
         if not partitions and any(outline.ordered for outline in found):
             raise InvalidJob(f"The jobs of {actor} are ordered, and {queue} has no partitions.")

@@ -32,7 +32,9 @@ _NOT_FOR_SUBSCRIBERS = {
     "order_by": "Use ordered=True, and pass key= to publish().",
     "unique": "Use idempotency_key=, here or in publish().",
     "cron": "Publish the event from an actor that has cron=.",
+    "aliases": "Events find it by their topic, so it can be renamed without.",
 }
+_KEYWORDS = ("group", "broadcast", "where", "where_body", "ordered", "partitions")
 
 
 class Subscriber(Actor[P, R]):
@@ -74,7 +76,7 @@ def subscriber(
         )
 
     def decorate(fn: Callable[..., Any]) -> Actor[Any, Any]:
-        broker, name = get_broker(), options.get("actor_name") or getattr(fn, "__name__", repr(fn))
+        broker, name = get_broker(), options.get("actor_name") or actors.name_of(fn) or repr(fn)
         interest = Interest.of(name, [pattern, *more] if more else pattern, where, where_body)
         _check_function(name, fn)
         _check_options(name, options, ordered=ordered, partitions=partitions)
@@ -88,7 +90,11 @@ def subscriber(
         if broker.find(UnmatchedEvents) is None:
             broker.add_middleware(trimming.Trimming())
             broker.add_middleware(UnmatchedEvents(), before=type(broker.middleware[0]))
-        actor = actors.declare(fn, actor_class=Subscriber, queue_name=queue.name, **given)
+        actor = actors.declare(
+            fn, actor_class=Subscriber, queue_name=queue.name, own_keywords=_KEYWORDS, **given
+        )
+        if options.get("pipe_ignore"):
+            broker.unheeded.warn(name, "pipe_ignore", " A subscriber is no step of a pipeline.")
         queue.interests.append(interest)
         queue.ordered = ordered
         queue.options |= {"partitions": partitions} if partitions else {}

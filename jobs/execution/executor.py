@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import random
 import time
@@ -78,7 +79,15 @@ class Executor:
             job = Job(blank, delivery, queue, self._plan(None))
             job.verdict = Dead("malformed", str(error))
             return job
-        return Job(message, delivery, queue, self._plan(self.broker.actors.get(message.actor_name)))
+        name = message.actor_name
+        if (actor := self.broker.actors.get(name)) is not None or name not in self.broker.aliases:
+            return Job(message, delivery, queue, self._plan(actor))
+        actor = self.broker.aliases[name]
+        job = Job(
+            dataclasses.replace(message, actor_name=actor.actor_name), delivery, queue, self._plan(actor)
+        )
+        job.sent_as = name
+        return job
 
     async def execute(self, job: Job, slot: Slot) -> None:
         """Begin, call the function, and end. A slot may run each of the three on another thread."""

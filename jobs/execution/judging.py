@@ -161,7 +161,7 @@ def _run_hooks(job: Job, hooks: list[Hook], **details: Any) -> None:
 def _bury_callback(job: Job, target: str, error: Exception) -> None:
     """The job has failed already, so its callback gets a dead letter of its own."""
     broker = job.plan.broker
-    queue = broker.actors[target].queue_name if target in broker.actors else "default"
+    queue = actor.queue_name if (actor := broker.actor_named(target)) else "default"
     named = {**job.message.asdict(), "args": [], "kwargs": {}, "options": {}}
     callback = Message[Any](queue, target, (named,), {}, kept_mark(job.options))
     job.postponed = [*job.postponed, partial(broker.bury, callback, error)]

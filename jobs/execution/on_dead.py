@@ -43,7 +43,7 @@ def notify(job: Job, hook: str, story: Story) -> None:
     """Send the hook's job, as a follow-up."""
     broker = job.plan.broker
     told = {field.name: getattr(story, field.name, None) for field in fields(DeadJob)}
-    queue = broker.actors[hook].queue_name if hook in broker.actors else "default"
+    queue = actor.queue_name if (actor := broker.actor_named(hook)) else "default"
     bare = Message[Any](queue, hook, (told,), {}, {MARK: job.id}, new_id(), int(broker.clock() * 1000))
 
     def send(args: object = None, kwargs: object = None) -> None:

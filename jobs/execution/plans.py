@@ -20,6 +20,7 @@ from dramatiq.results import Results
 from jobs.client.actor import Actor
 from jobs.client.hooks import Middleware, overrides
 from jobs.core.functions import as_declared, is_async
+from jobs.core.job import Job
 from jobs.core.options import actor_options
 from jobs.core.retries import RetryPolicy
 
@@ -67,7 +68,7 @@ class Plan:
         self.after = self._hooks(broker, "after_process_message")
         self.after_skip = self._hooks(broker, "after_skip_message")
         self.ack = broker.hooks("before_ack"), broker.hooks("after_ack")
-        self.nack = broker.hooks("before_nack"), broker.hooks("after_nack")
+        self.nack = broker.hooks("before_nack"), [*map(self._as_sent, broker.hooks("after_nack"))]
         self.own_retries = not any(hook.call is None for hook in self.after)  # A subclass of Retries decides.
         self.triggers = frozenset(name for hook in self.after for name in hook.needs)
         always = any(hook.call and not hook.needs for hook in self.after)
@@ -81,12 +82,26 @@ class Plan:
             if method in active and kind is not None:
                 stock = getattr(method, "__func__", None) is getattr(kind, name)
                 wanted = any(self.options.get(option, getattr(each, option, None)) for option in _STEPS[kind])
-                hooks.append(Hook(method, True, _STEPS[kind] if stock and not wanted else ()))
+                hooks.append(Hook(self._as_sent(method), True, _STEPS[kind] if stock and not wanted else ()))
             elif method in active:
                 hooks.append(Hook(method))
             elif isinstance(each, Retries) and name == "after_process_message":
                 hooks.append(Hook(None))
         return hooks
+
+    def _as_sent(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        """A result is stored under the actor's name, and its sender looks under the one that it knew."""
+        if not (self.options.get("aliases") and isinstance(getattr(hook, "__self__", None), Results)):
+            return hook
+        return lambda broker, job, **details: hook(broker, _AsSent(job), **details)
+
+
+class _AsSent:
+    def __init__(self, job: Job) -> None:
+        self._job, self.actor_name = job, job.sent_as or job.actor_name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._job, name)
 
 
 def function_of(actor: dramatiq.Actor[Any, Any]) -> Callable[..., Any]:

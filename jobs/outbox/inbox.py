@@ -20,14 +20,15 @@ _EXPIRED = f"""
 """
 
 
-def record_for(key: object = None) -> dict[str, str]:
-    """The values of the two columns under the unique constraint."""
+def records_for(key: object = None) -> list[dict[str, str]]:
+    """The values of the two columns under the unique constraint, for each name that the actor goes by."""
     job = running_job()
     if job is None:
         raise Error("The inbox works only inside a job. Send the job instead of calling its function.")
     if key is None:
         key = job.options.get("idempotency_key") or job.identity.removeprefix(f"{job.queue.name}:")
-    return {"actor": job.actor_name, "idempotency_key": _storable(str(key))}
+    names = sorted({job.actor_name, *(job.plan.options.get("aliases") or ())})
+    return [{"actor": name, "idempotency_key": _storable(str(key))} for name in names]
 
 
 def read_retention(value: timedelta | str, settings: Settings) -> timedelta:

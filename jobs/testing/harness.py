@@ -202,9 +202,9 @@ class Harness:
         return condition()
 
     def _served(self) -> list[WorkQueue]:
-        """The queues that have an actor. They exist as they would once a worker had started."""
+        """The queues that have an actor, or a job of one. They exist as they would once a worker had started."""
         names = {actor.queue_name for actor in self._broker.actors.values()}
-        queues = [queue for name, queue in self._broker.queues.items() if name in names]
+        queues = [queue for name, queue in self._broker.queues.items() if name in names or queue.has_guests]
         self._backend.declare(queues)
         return queues
 
@@ -243,7 +243,7 @@ class Harness:
             return None
         args, kwargs = message.args, message.kwargs
         with suppress(InvalidJob):
-            args, kwargs = arguments_of(self._broker.actors.get(message.actor_name), message)
+            args, kwargs = arguments_of(self._broker.actor_named(message.actor_name), message)
         delay = timedelta(seconds=max(outgoing.due - at, 0))
         return Sent(
             message.message_id, message.actor_name, message.queue_name, args, kwargs, delay, message.options

@@ -35,7 +35,8 @@ class Disclosures:
     @cached_property
     def _outlines(self) -> dict[str, Outline]:
         partial = bool(self._broker.hooks("before_process_message"))
-        return {name: outline_of(actor, partial=partial) for name, actor in self._broker.actors.items()}
+        actors = self._broker.actors | self._broker.aliases
+        return {name: outline_of(actor, partial=partial) for name, actor in actors.items()}
 
     def _count(self) -> None:
         counts = {queue.name: self._broker.backend.own_backlog(queue) for queue in self._broadcasts}

@@ -185,7 +185,7 @@ def aggregator(
     if not accepts(fn, []):
         raise ConfigError(f"{name}: an aggregator takes one argument, the list of its items.")
     make: Any = partial(Aggregator, size=size, wait=seconds)
-    return declare(fn, actor_class=make, **options)
+    return declare(fn, actor_class=make, own_keywords=("size", "wait"), **options)
 
 
 # Idle threads are used again, so it grows only past calls that are stuck.

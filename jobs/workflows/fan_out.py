@@ -113,7 +113,7 @@ def _callback(broker: Broker, id: str, name: str, then: object) -> Callback:
     message = then.message() if isinstance(then, dramatiq.Actor) else then
     if not isinstance(message, Message):
         raise InvalidJob(f"fan_out: {name}= takes an actor or actor.message(...), not {then!r:.80}.")
-    actor = broker.actors.get(message.actor_name)
+    actor = broker.actor_named(message.actor_name)
     if actor is None or actor.options.get("idempotency_key") is None:
         # A crash may send it twice.
         message = message.copy(options={"idempotency_key": f"fan-out:{id}", **message.options})

@@ -78,7 +78,7 @@ def _send_now(broker: Broker, members: list[Member], id: str) -> None:
 
 def _restore(broker: Broker, member: Member, answer: Any) -> Any:
     """Give an answer the type that its actor is annotated to return, where it fits."""
-    actor = broker.actors.get(steps(member)[-1].actor_name)
+    actor = broker.actor_named(steps(member)[-1].actor_name)
     if actor is not None and answer is not None:
         with suppress(NameError, TypeError, ValueError):
             kind = resolve(signature_of(actor.fn).return_annotation, actor.fn)

@@ -30,7 +30,7 @@ def checked(broker: Broker, members: Iterable[Member], caller: str) -> list[Memb
                 f"{caller}: member {index} is {member!r:.80}. Pass actor.message(...), or a pipeline of them."
             )
         first = steps(member)[0]
-        arguments_of(broker.actors.get(first.actor_name), first)
+        arguments_of(broker.actor_named(first.actor_name), first)
     return found
 
 

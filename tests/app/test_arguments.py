@@ -167,6 +167,32 @@ def test_unset_fields_stay_unset_in_events_pipelines_and_batches(harness):
     assert [each.model_fields_set for each in seen] == [{"age"}] * 3
 
 
+class Team(BaseModel):
+    lead: Written | None = Field(None, serialization_alias="teamLead")
+    members: dict[str, list[Written]] = {}
+    guest: Cat | Written | None = None
+    parent: "Team | None" = None
+
+
+def test_a_field_that_is_written_under_an_alias_arrives_in_events_pipelines_and_results(harness):
+    one = Written(user_id=7)
+    team = Team(lead=one, members={"a": [one]}, guest=one, parent=Team(lead=one, guest=Cat(name="Tom")))
+
+    @jobs.actor
+    def make() -> Team:
+        return team
+
+    @jobs.subscriber("teams", group="all", where_body={"teamLead": {"userId": [7]}})
+    def heard(event: jobs.Event[Team]):
+        return event.body
+
+    (make.message() | (task := echo(Team)).message()).run()
+    jobs.publish("teams", team)
+    task.send(team)
+    assert [run.result for run in harness.drain().runs] == [team] * 4
+    assert jobs.gather([make.message()], timeout="1s") == [team]
+
+
 def test_a_field_that_was_edited_after_the_send_is_set(harness):
     task = echo(Patch)
     message = task.message(Patch(name="Ada"))

@@ -33,6 +33,7 @@ class JobsConfig(AppConfig):
         for kind in (Connections, Transactions, Inbox):
             if broker.find(kind) is None:
                 broker.add_middleware(kind())
+        settings.apply_early()
 
     def ready(self) -> None:
         checks.register(settings.check, "jobs")

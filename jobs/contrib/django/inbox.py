@@ -19,7 +19,7 @@ from jobs.contrib.django.database import DjangoDatabase, alias_of
 from jobs.core.errors import ConfigError, Error
 from jobs.core.job import Job
 from jobs.core.outcomes import Done
-from jobs.outbox.inbox import prune, read_retention, record_for
+from jobs.outbox.inbox import prune, read_retention, records_for
 
 
 def first_time(key: object = None, *, using: str = DEFAULT_DB_ALIAS) -> bool:
@@ -27,12 +27,13 @@ def first_time(key: object = None, *, using: str = DEFAULT_DB_ALIAS) -> bool:
 
     `key` defaults to the job's idempotency key, or else its id.
     """
-    record = record_for(key)
+    records = records_for(key)
     if not connections[using].in_atomic_block:
         raise Error("Call first_time() inside transaction.atomic(), together with the writes that it guards.")
     try:
         with transaction.atomic(using):
-            apps.get_model("jobs_queue", "InboxRecord").objects.using(using).create(**record)
+            for record in records:
+                apps.get_model("jobs_queue", "InboxRecord").objects.using(using).create(**record)
     except IntegrityError:
         return False
     return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from django.conf import settings
@@ -15,6 +16,13 @@ from jobs.contrib.settings import make_middleware, read_jobs_setting
 from jobs.core.errors import ConfigError
 
 _applied: dict[str, Any] = {}
+
+
+def apply_early() -> None:
+    """Any app's models may declare actors, and those are named at once. `apply` reports what is wrong."""
+    with suppress(ConfigError):
+        if (names := read_jobs_setting(getattr(settings, "JOBS", {}), ()).get("actor_names")) is not None:
+            get_broker().given["actor_names"] = names
 
 
 def apply() -> None:
@@ -55,7 +63,7 @@ def check(**_: object) -> list[checks.CheckMessage]:
 
 def _read() -> tuple[dict[str, Any], str | None]:
     """The settings for the broker, and the outbox's database."""
-    given = read_jobs_setting(getattr(settings, "JOBS", {}))
+    given = read_jobs_setting(getattr(settings, "JOBS", {}), dir(settings))
     alias = alias_of(given.pop("outbox", None), "JOBS['outbox']")
     if alias is not None:
         DjangoDatabase(alias)

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session, scoped_session
 
 from jobs.app.runtime import get_broker
 from jobs.outbox.database import MYSQL
-from jobs.outbox.inbox import prune, read_retention, record_for
+from jobs.outbox.inbox import prune, read_retention, records_for
 from jobs.outbox.sqlalchemy.database import EngineDatabase
 from jobs.outbox.sqlalchemy.writer import engine_of
 
@@ -29,12 +29,12 @@ def first_time(session: Session | scoped_session[Any] | sa.Connection, key: obje
 
     `key` defaults to the job's idempotency key, or else its id.
     """
-    record = record_for(key)
+    records = records_for(key)
     bind = session if isinstance(session, sa.Connection) else session.get_bind(clause=_RECORD)
     if bind.dialect.name in MYSQL:
-        result: Any = session.execute(_RECORD_IN_MYSQL, record)
-        return bool(result.rowcount)
-    return session.execute(_RECORD, record).first() is not None
+        results: Any = (session.execute(_RECORD_IN_MYSQL, record) for record in records)
+        return all(result.rowcount for result in results)
+    return all(session.execute(_RECORD, record).first() is not None for record in records)
 
 
 def prune_inbox(engine: object, retention: timedelta | str) -> int:
