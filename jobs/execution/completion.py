@@ -25,6 +25,7 @@ from jobs.core.outcomes import DONE, Again, Dead, Defer, Done, Outcome
 from jobs.core.text import describe, shorten
 from jobs.execution import judging, on_dead
 from jobs.execution.judging import Failures as Failures
+from jobs.execution.stalls import Stalls
 from jobs.redis import holds
 from jobs.redis.store import OUTAGES
 
@@ -48,6 +49,7 @@ class _Lost(Exception):
 class Completion:
     def __init__(self, broker: Broker, later: Later, failures: Failures) -> None:
         self.pending: set[Job] = set()
+        self.stalls = Stalls()
         self._broker = broker
         self._later = later
         self._failures = failures
@@ -73,6 +75,7 @@ class Completion:
                 raise
             except self._failures as error:
                 outcome = judging.unexpected(job, error)
+        self.stalls.discard(job)
         self._watch(job, [job.release])
         self._end(job, outcome, stored)
 
@@ -182,6 +185,7 @@ class Completion:
                     return None
             if not job.delivery.live:
                 raise _Lost
+            self.stalls.add(job)
             yield _REST
 
     def _end(self, job: Job, outcome: Outcome, stored: bool) -> None:

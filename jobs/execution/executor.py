@@ -134,7 +134,7 @@ class Executor:
                 early = job.options["eta"] / 1000 - self.broker.clock()
                 if early > 0:
                     return Defer(early, "early")
-            return _ask_guards(job) if job.guards else None
+            return None if job.plain else self.completion.stalls.admit(job) or _ask_guards(job)
         except OUTAGES as error:
             log.debug("Waiting: %s", error)
             return Defer(random.uniform(0.5, 1.5), "redis")

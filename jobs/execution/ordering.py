@@ -26,15 +26,42 @@ class OrderedJobs:
         self._lock = threading.Lock()
         self._lines: dict[object, deque[Job]] = {}
         self._started: set[Job] = set()
+        self._paused = False
+        self._parked: dict[object, None] = {}  # The keys whose first job starts when the pause ends.
 
-    @property
-    def idle(self) -> bool:
-        return not self._started
+    def close_if_idle(self) -> bool:
+        """True if no job is started. Then none will be."""
+        with self._lock:
+            self.closing |= not self._started
+            return not self._started
 
     def oldest(self) -> float | None:
         """When the job that has been here longest was received."""
         with self._lock:
             return min((line[0].received for line in self._lines.values()), default=None)
+
+    def runs_since(self, moment: float) -> bool:
+        """Whether a job that started before then is still running."""
+        return any(0 < job.started < moment for job in self._started.copy())
+
+    def jobs(self) -> list[Job]:
+        with self._lock:
+            return [job for line in self._lines.values() for job in line]
+
+    def pause(self, paused: bool) -> None:
+        """Start nothing for now. Unlike closing, it can be undone."""
+        with self._lock:
+            self._paused = paused
+            if not paused:
+                parked, self._parked = self._parked, {}
+                for key in parked:
+                    self._advance(key)
+
+    def park(self, job: Job) -> None:
+        """It was started, and has been taken back before it began."""
+        with self._lock:
+            self._started.discard(job)
+            self._parked[job.state["line"]] = None
 
     def add(self, job: Job) -> None:
         job.ordering = self
@@ -72,7 +99,8 @@ class OrderedJobs:
         """Everything has gone back to the broker."""
         with self._lock:
             self._lines.clear()
-            self.closing = False
+            self._parked.clear()
+            self.closing = self._paused = False
 
     def _key(self, job: Job) -> object:
         if not self._ordered:
@@ -86,10 +114,13 @@ class OrderedJobs:
 
     def _advance(self, key: object) -> None:
         line = self._lines[key]
+        self._parked.pop(key, None)
         while line and not line[0].delivery.live:  # The broker sends these again, in order.
             line.popleft()
         if not line:
             del self._lines[key]
-        elif not self.closing:
+        elif self.closing or self._paused:
+            self._parked[key] = None
+        else:
             self._started.add(line[0])
             self._start(line[0])

@@ -84,7 +84,8 @@ class InlineWorker:
             self._batches.setdefault(job.actor, []).append(job)
             await _suspend()
         else:
-            job.result, job.error = self._call(job, partial(invoke, job), job.plan.is_async)
+            assert job.context is not None
+            job.result, job.error = self._call(job.context, partial(invoke, job), job.plan.is_async)
 
     def _receive(
         self, delivery: MemoryDelivery, orderings: dict[str, OrderedJobs], state: str | None = None
@@ -112,7 +113,8 @@ class InlineWorker:
 
     def _run_batch(self, actor: Aggregator[Any], jobs: list[Job]) -> None:
         values = [[*each.arguments[0], *each.arguments[1].values()][0] for each in jobs]
-        _, error = self._call(jobs[0], partial(actor.run, values), actor.is_async)
+        assert jobs[0].context is not None
+        _, error = self._call(jobs[0].context.copy(), partial(actor.run, values), actor.is_async)
         parts = halves(jobs, error)
         for part in parts:
             self._run_batch(actor, part)
@@ -120,13 +122,14 @@ class InlineWorker:
             job.error = own_error(error)
             advance(self._executions[job])
 
-    def _call(self, job: Job, call: Callable[[], Any], is_async: bool) -> tuple[Any, BaseException | None]:
-        assert job.context is not None
+    def _call(
+        self, context: Context, call: Callable[[], Any], is_async: bool
+    ) -> tuple[Any, BaseException | None]:
         try:
             if not is_async:
-                return job.context.run(call), None
+                return context.run(call), None
             loop = self._start_loop().loop
-            result, error = job.context.run(asyncio.run_coroutine_threadsafe, _outcome(call), loop).result()
+            result, error = context.run(asyncio.run_coroutine_threadsafe, _outcome(call), loop).result()
             if error is not None:
                 raise error
         except _FAILURES as failure:

@@ -190,13 +190,14 @@ class ThreadPool(Pool):
         self._wakes.put(job)
 
     def _work(self, slot: _ThreadSlot) -> None:
+        """Each job gets a copy of the context that the boot hooks left, so nothing that it sets outlives it."""
         broker = self._executor.broker
         broker.emit_after("worker_thread_boot", slot.thread)
         while (woken := self._wakes.get()) is not False:
             if (job := woken if isinstance(woken, Job) else self._next()) is not None:
                 began = time.monotonic()
                 try:
-                    advance(self._executor.execute(job, slot))
+                    contextvars.copy_context().run(advance, self._executor.execute(job, slot))
                 except BaseException as error:
                     _hand_back(job, error)
                 self._vacate(job, began)

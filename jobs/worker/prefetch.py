@@ -13,11 +13,14 @@ from jobs.core.job import Job
 from jobs.core.queues import WorkQueue
 from jobs.execution.executor import Executor
 from jobs.execution.ordering import OrderedJobs
+from jobs.worker.budget import Budget
 from jobs.worker.pools import Pool
 from jobs.worker.windows import AdaptiveWindow, FixedWindow, Window
 
 _TICK = 0.05
 _LONGEST_WAIT = 1.0  # A job that has not started by then goes back, for another worker.
+_PLAIN_BYTES = 128 * 2**20
+_ORDERED_BYTES = 64 * 2**20
 
 
 class _Pace:
@@ -53,6 +56,9 @@ class Prefetch:
         self._paces = {pool: _Pace(pool) for pool in (threads, tasks)}
         self._plain: list[AdaptiveWindow] = []
         self._held: list[FixedWindow] = []
+        # Each has its own, so that ordered jobs that wait for a retry leave room for the others.
+        self._plain_budget = Budget(_PLAIN_BYTES, self._plain_jobs)
+        self._ordered_budget = Budget(_ORDERED_BYTES, self._ordered_jobs)
         self._suspects: deque[Job] = deque()
         self._quiet_since = 0.0
         self._woken = False
@@ -91,7 +97,18 @@ class Prefetch:
                 self._executor, self._start, background.later, ordered=source.kind == "ordered"
             )
         window.start = self._start
+        window.budget = self._ordered_budget if isinstance(window, FixedWindow) else self._plain_budget
         self.windows.append(window)
+
+    def _plain_jobs(self) -> list[Job]:
+        """Those that wait to start or to be completed. The stalled ones have a bound of their own."""
+        completion = self._executor.completion
+        held = [*self._threads.waiting.copy(), *self._tasks.waiting.copy(), *completion.pending.copy()]
+        return [job for job in held if job.ordering is None and job not in completion.stalls.jobs]
+
+    def _ordered_jobs(self) -> list[Job]:
+        held = [job for window in self._held for job in window.ordering.jobs()]
+        return [job for job in held if job not in self.pool_of(job).running]
 
     def _start(self, job: Job) -> Pool:
         pool = self.pool_of(job)
@@ -108,10 +125,10 @@ class Prefetch:
         for pace in self._paces.values():
             pace.measure()
         self._steer()
-        overdue = self.ticked - self._executor.broker.settings.longest_hold
+        share = _ORDERED_BYTES / max(sum(bool(window.consumer.window) for window in self._held), 1)
         for window in self._held:
             mine = window.source.partition in (None, *self.owned.get(window.queue.name, ()))
-            window.steer(mine and not self._is_stopped(window), overdue, self._take_back_held)
+            window.steer(not self._is_stopped(window), mine, share, self._take_back_held)
 
     def _steer(self) -> None:
         self._woken, now = False, time.monotonic()
@@ -134,14 +151,15 @@ class Prefetch:
         elif pace.stalled and not waiting and (pool.free > 0 or crowded):
             pace.stalled = False
             random.shuffle(self._plain)  # No queue is always the last to be asked.
+        full = self._plain_budget.exceeds(0.9)
         for window in windows:
-            if pace.stalled or self._is_stopped(window):
+            if pace.stalled or full or self._is_stopped(window):
                 window.stop()
         if pace.stalled or self.stopping or self.paused:
             self._hand_back(pool, waiting, pace.stalled)
         if pace.stalled:
             pool.on_free = self.wake
-        else:
+        elif not full:
             self._widen(now, [window for window in windows if not self._is_stopped(window)], pool, pace)
 
     def _widen(self, now: float, windows: list[AdaptiveWindow], pool: Pool, pace: _Pace) -> None:
@@ -170,7 +188,7 @@ class Prefetch:
         for pool in self._paces:
             for job in list(pool.waiting):
                 if job.ordering is ordering and pool.take_back(job):
-                    ordering.hold(job, None)
+                    ordering.park(job)
 
     def _isolate(self, now: float) -> None:
         """Run each quarantined job with nothing else in the process, and with all earlier acks sent."""

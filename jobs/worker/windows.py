@@ -11,6 +11,7 @@ from jobs.core.job import Job
 from jobs.core.queues import WorkQueue
 from jobs.execution.executor import Executor
 from jobs.execution.ordering import OrderedJobs
+from jobs.worker.budget import Budget
 from jobs.worker.pools import Pool
 
 WIDEST = 1_000
@@ -19,6 +20,7 @@ _MOST_BYTES = 64 * 2**20
 _FIRST_WINDOW = 100
 _MOST_HELD = 20_000
 _PARTITION_WINDOW = 256
+_WIDEN_AFTER = 10.0
 
 
 def window_for(slots: int, duration: float, size: float, sharing: int) -> int:
@@ -35,18 +37,28 @@ class Window:
         self.received = 0
         self.consumer = executor.broker.backend.consume(queue, source, self._receive)
         self.start: Callable[[Job], Pool]
+        self.budget: Budget
         self._executor = executor
         self._size = 0.0
+        self._overflowed = False
 
     def _receive(self, delivery: Delivery) -> None:
+        size, budget = len(delivery.body), self.budget
         self.received += 1
-        self._size += (len(delivery.body) - self._size) / min(self.received, 16)
+        self._size += (size - self._size) / min(self.received, 16)
+        if (budget.spent > budget.limit or self._overflowed) and self._refuse(delivery):
+            return
+        budget.spent += size
         if (job := self._executor.receive(self.queue, delivery)) is not None:
             job.received = time.monotonic()
             self._accept(job)
 
     def _accept(self, job: Job) -> None:
         self.pool = self.start(job)
+
+    def _refuse(self, delivery: Delivery) -> bool:
+        """Turn it away if there is no room. A window counts jobs, and these may be larger than the last were."""
+        raise NotImplementedError
 
 
 class AdaptiveWindow(Window):
@@ -73,6 +85,7 @@ class AdaptiveWindow(Window):
         if not self.received:
             wanted = min(wanted, _FIRST_WINDOW)
         starved = pool.free > 0 and consumer.held < _MOST_HELD and consumer.full
+        starved = starved and not self.budget.exceeds(0.125)  # More would only wait to be completed too.
         # Quick jobs are acked before a tick sees them, so a whole window used up also counts as busy.
         busy = consumer.held > 0 or self.received - self._received_then >= consumer.window
         too_narrow = wanted >= 2 * consumer.window and busy and pool.free + len(pool.waiting) > 0
@@ -84,27 +97,55 @@ class AdaptiveWindow(Window):
     def stop(self) -> None:
         self.consumer.take(0)
 
+    def _refuse(self, delivery: Delivery) -> bool:
+        if full := self.budget.exceeds(1):
+            self.stop()
+            delivery.release()
+        return full
+
 
 class FixedWindow(Window):
-    """The window of a partition or a private queue, whose jobs stay unacked until they are finished."""
+    """The window of a partition or a private queue, whose jobs stay unacked until they are finished.
+
+    A cancel would let the next consumer in while we still hold earlier jobs. So the window is changed or given
+    up only by handing everything back, at a moment when none of its jobs runs.
+    """
 
     ordering: OrderedJobs
+    _opened = 0.0
+    _fitted = math.inf  # How many jobs there was room for, when it last overflowed.
 
-    def steer(self, wanted: bool, overdue: float, take_back: Callable[[OrderedJobs], None]) -> None:
-        """Jobs that were received before `overdue` go back, before the broker's consumer timeout takes them."""
-        consumer, ordering = self.consumer, self.ordering
-        if consumer.window and (
-            not wanted or consumer.revoked or (consumer.held and (ordering.oldest() or math.inf) < overdue)
-        ):
+    def steer(self, wanted: bool, mine: bool, share: float, take_back: Callable[[OrderedJobs], None]) -> None:
+        """`mine` is false if another process should have it, and `share` is its part of the budget."""
+        consumer, ordering, now = self.consumer, self.ordering, time.monotonic()
+        widest = max(_PARTITION_WINDOW, WIDEST // max(self.queue.partitions, 1))
+        fitting = max(int(min(widest, share / max(self._size, 1))), 1)
+        if not consumer.window:
+            if wanted and mine:
+                consumer.take(int(min(fitting, self._fitted)))
+                self._opened, self._fitted = now, math.inf
+            return
+        overdue = now - self._executor.broker.settings.longest_hold
+        stale = bool(consumer.held) and (ordering.oldest() or math.inf) < overdue
+        narrow = fitting >= 4 * consumer.window and now - self._opened > _WIDEN_AFTER
+        # Nothing can go back while a job runs. Behind a long one, the other keys go on meanwhile.
+        due = (stale or narrow or not mine) and not ordering.runs_since(overdue)
+        if not wanted or consumer.revoked:
             ordering.closing = True
-        if ordering.closing:
+        ordering.pause(due)
+        if due or ordering.closing:
             take_back(ordering)
-            if ordering.idle:  # A cancel would let the next consumer in while we still hold earlier jobs.
-                consumer.leave()
-                ordering.reopen()
-        elif wanted and not consumer.window:
-            consumer.take(max(_PARTITION_WINDOW, WIDEST // max(self.queue.partitions, 1)))
+        if (due or ordering.closing or self._overflowed) and ordering.close_if_idle():
+            consumer.leave()
+            ordering.reopen()
+            self._overflowed = False
 
     def _accept(self, job: Job) -> None:
         if job.delivery.live:
             self.ordering.add(job)
+
+    def _refuse(self, delivery: Delivery) -> bool:
+        """It and all after it are forgotten. They stay unacked, and go back in order with the rest."""
+        if not self._overflowed and self.budget.exceeds(1) and (held := len(self.ordering.jobs())):
+            self._overflowed, self._fitted = True, held
+        return self._overflowed

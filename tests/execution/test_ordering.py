@@ -102,6 +102,20 @@ def test_a_hold_goes_back_to_the_broker_before_its_consumer_timeout(app, tasks):
     assert "Deferred: held" in app.processes[0].log
 
 
+def test_other_keys_go_on_beside_a_job_that_outlasts_the_longest_hold(app, tasks):
+    app.worker("--queues", "ledger", env={"JOBS_LONGEST_HOLD": "300ms"})
+    long, other = neighbours(2)
+    tasks.post.send(long, 0, gate="open")
+    tasks.post.send(long, 1)
+    app.wait_for("start", key=long)
+    for number in range(5):
+        tasks.post.send(other, number, seconds=0.15)
+    assert [record["number"] for record in app.wait_for("end", 5, key=other)] == list(range(5))
+    (app.directory / "open").touch()
+    app.wait_for("end", 2, key=long)
+    assert story(app, key=long) == [("start", 0), ("end", 0), ("start", 1), ("end", 1)]
+
+
 def test_partitions_spread_when_a_worker_joins_and_return_when_it_leaves(app, tasks):
     def servers():
         number = len(app.records())

@@ -1,20 +1,24 @@
-"""Database connections are tidied around a job, as they are around a request."""
+"""Database connections are tidied around a job, as they are around a request. Caches are lent to it."""
 
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django import db
+from django.core.cache import caches
 from django.db import connections
 
 from jobs.app.broker import Broker
 from jobs.client.hooks import Middleware
 from jobs.contrib.django import internals
-from jobs.core.job import Job
+from jobs.core.job import Job, running_job
+from jobs.core.outcomes import Outcome
 
 log = logging.getLogger("jobs.django")
 
@@ -26,6 +30,26 @@ def under_test_kit(broker: Broker) -> bool:
 class Connections(Middleware):
     def __init__(self) -> None:
         self._async_jobs = 0
+        self._idle_caches: dict[str, list[Any]] = defaultdict(list)
+
+    def before_worker_boot(self, broker: Any, worker: Any) -> None:
+        """Django keeps a cache's client in the context. That is new for each job, and each would connect anew."""
+        caches.create_connection = partial(self._lend_cache, caches.create_connection)  # type: ignore[method-assign]
+
+    def observe(self, job: Job, outcome: Outcome) -> None:
+        for alias, cache in () if job.abandoned else job.state.pop("django_caches", ()):
+            self._idle_caches[alias].append(cache)
+
+    def _lend_cache(self, create: Callable[[str], Any], alias: str) -> Any:
+        """To one job at a time, as not every client may be shared between threads."""
+        if (job := running_job()) is None:
+            return create(alias)
+        try:
+            cache = self._idle_caches[alias].pop()
+        except IndexError:
+            cache = create(alias)
+        job.state.setdefault("django_caches", []).append((alias, cache))
+        return cache
 
     @contextmanager
     def around(self, job: Job) -> Iterator[None]:

@@ -1,0 +1,53 @@
+"""Jobs that have run, and cannot be completed until a server is back. Only so many wait in memory."""
+
+from __future__ import annotations
+
+import random
+import threading
+import time
+from collections import Counter
+
+from jobs.core.job import Job
+from jobs.core.outcomes import Defer
+
+_MOST_JOBS = 100
+_MOST_BYTES = 16 * 2**20
+_LONGEST_WAIT = 10.0
+
+
+class Stalls:
+    """Once it is full, jobs like those in it wait in the broker's delays, out of the way of the others."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[Job, object] = {}
+        self._kinds = Counter[object]()
+        self._bytes = 0
+        self._since = 0.0
+        self._lock = threading.Lock()
+
+    def add(self, job: Job) -> None:
+        with self._lock:
+            if not self.jobs:
+                self._since = time.monotonic()
+            if job not in self.jobs:
+                kind = self.jobs[job] = _kind(job)
+                self._kinds[kind] += 1
+                self._bytes += len(job.delivery.body)
+
+    def discard(self, job: Job) -> None:
+        if job in self.jobs:
+            with self._lock:
+                self._kinds[self.jobs.pop(job)] -= 1
+                self._bytes -= len(job.delivery.body)
+
+    def admit(self, job: Job) -> Defer | None:
+        """The wait grows with the outage, so that a backlog does not go round and round ahead of plain jobs."""
+        if (len(self.jobs) < _MOST_JOBS and self._bytes < _MOST_BYTES) or not self._kinds[_kind(job)]:
+            return None
+        wait = min(max(time.monotonic() - self._since, 1), _LONGEST_WAIT)
+        return Defer(wait * random.uniform(0.5, 1.5), "redis")
+
+
+def _kind(job: Job) -> object:
+    """Jobs of one kind take the same steps to be completed."""
+    return job.plan, tuple(map(id, job.guards)), job.plan.triggers.intersection(job.options)
