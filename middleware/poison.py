@@ -1,15 +1,15 @@
 """Poison fencing: find the job that kills its process, and blame no other.
 
 A redelivered job leaves a mark in Redis while it runs. One that finds its own mark is quarantined: from then on
-it runs alone in its process, and one such job at a time on a host. Only deaths while alone are counted.
+it runs only in the rounds of `worker/quarantine.py`. Only deaths while alone are counted.
 """
 
 from __future__ import annotations
 
-import random
-import socket
-from collections.abc import Iterable
+import types
+from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
+from typing import Any
 
 from dramatiq.middleware import TimeLimitExceeded
 
@@ -17,96 +17,94 @@ from jobs.client.hooks import Middleware
 from jobs.core.errors import RedisUnavailable
 from jobs.core.job import Job
 from jobs.core.outcomes import Dead, Defer, Outcome
-from jobs.redis.leases import Lease, new_token
+from jobs.redis import suspects
 
 TRIES_ALONE = 3
-_MARK_SECONDS = 7 * 86400
-_LEASE_MS = 3_000
-_OVERRAN = "overran"
-
-# KEYS: the mark, the job's lease, the host's lease. ARGV: tries, the mark's seconds, a lease's term and token.
-_RUN_ALONE = """
-if redis.call('EXISTS', KEYS[2], KEYS[3]) > 0 then return 'wait' end
-local mark = redis.call('GET', KEYS[1])
-if mark == 'overran' then return mark end
-local deaths = tonumber(mark) or 0
-if deaths >= tonumber(ARGV[1]) then return 'dead' end
-redis.call('SET', KEYS[1], deaths + 1, 'EX', ARGV[2])
-redis.call('SET', KEYS[2], ARGV[4], 'PX', ARGV[3])
-redis.call('SET', KEYS[3], ARGV[4], 'PX', ARGV[3])
-return 'run'
-"""
-_UNCOUNT = "if (tonumber(redis.call('GET', KEYS[1])) or 0) > 0 then redis.call('DECR', KEYS[1]) end"
 
 
 class PoisonFence(Middleware):
+    def __init__(self) -> None:
+        self.on_loop: Callable[[str], None] = lambda identity: None
+
     def wants(self, job: Job) -> bool:
         return job.delivery.redelivered or "quarantined" in job.options or "redelivered" in job.options
 
     def admit(self, job: Job) -> Outcome | None:
         try:
-            found = self._ask_alone(job) if job.alone else self._leave_mark(job)
+            return self._admit_suspect(job) if "quarantined" in job.options else self._admit_redelivered(job)
         except RedisUnavailable:  # Plain jobs go on without Redis, but a suspect waits.
-            found = "wait" if "quarantined" in job.options else "run"
-        if found in ("wait", "suspect"):
-            job.options["quarantined"] = True
-            return Defer(random.uniform(0.5, 1), "quarantine")
-        job.state["poison"] = True
-        if found == _OVERRAN:
-            raise TimeLimitExceeded("The job held the GIL past its time limit, so its process was killed.")
-        if found == "dead":
-            return Dead("crash", f"The job's process died each of the {TRIES_ALONE} times that it ran alone.")
-        return None
+            return _quarantine(job) if "quarantined" in job.options else _begin(job, None)
+
+    async def acall(self, job: Job, proceed: Callable[[], Awaitable[Any]]) -> Any:
+        """Of all the loop's jobs, the one whose code it runs when the process dies is the likely killer."""
+        return await _step_by_step(proceed(), job.identity, self.on_loop)
 
     def conclude(self, job: Job, outcome: Outcome) -> Outcome:
         """The process has lived through it, so the mark goes. That of a condemned job stays until its ack."""
         if isinstance(outcome, Defer) and not job.started:  # It has proved nothing, and comes back as a copy.
             job.options["redelivered"] = True
             if "poison" in job.state:
-                self._clear(job, ran=False)
+                self._end(job, job.state["poison"])
         elif "poison" in job.state and not (isinstance(outcome, Dead) and outcome.reason == "crash"):
-            self._clear(job)
+            self._end(job, None)
             job.options.pop("quarantined", None)
             job.options.pop("redelivered", None)
         return outcome
 
     def commit(self, job: Job, outcome: Outcome) -> None:
         if "poison" in job.state:
-            self._clear(job)
+            self._end(job, None)
 
-    def accuse(self, identities: Iterable[str], *, alone: bool) -> None:
-        """These jobs were past their time limits in a process that no longer answered."""
-        with suppress(RedisUnavailable):
-            for identity in identities:
-                key, mark = self._mark(identity), _OVERRAN if alone else "running"
-                self.broker.store.call(lambda client: client.set(key, mark, ex=_MARK_SECONDS))  # noqa: B023
+    def _admit_redelivered(self, job: Job) -> Outcome | None:
+        mark = suspects.mark_running(self.broker.store, job.identity)
+        return _begin(job, mark) if mark in (None, suspects.OVERRAN) else _quarantine(job)
 
-    def _mark(self, identity: str) -> str:
-        return self.broker.store.key("poison", identity)
+    def _admit_suspect(self, job: Job) -> Outcome | None:
+        (mark,) = suspects.read(self.broker.store, [job.identity])
+        if not job.round_size or (job.round_size > 1 and suspects.company(mark) == 1):
+            return _quarantine(job)
+        if (suspects.deaths(mark) or 0) >= TRIES_ALONE:
+            job.state["poison"] = mark
+            return Dead("crash", f"The job's process died each of the {TRIES_ALONE} times that it ran alone.")
+        if mark != suspects.OVERRAN:
+            suspects.write(self.broker.store, job.identity, suspects.next_mark(mark, job.round_size))
+        return _begin(job, mark)
 
-    def _leave_mark(self, job: Job) -> str:
-        if "quarantined" in job.options:
-            return "suspect"
-        key = self._mark(job.identity)
-        found = self.broker.store.call(
-            lambda client: client.set(key, "running", ex=_MARK_SECONDS, nx=True, get=True)
-        )
-        return "run" if found is None else _OVERRAN if found == _OVERRAN else "suspect"
-
-    def _ask_alone(self, job: Job) -> str:
-        store, token = self.broker.store, new_token()
-        keys = [store.key("alone", job.identity), store.key("alone-on", socket.gethostname())]
-        terms = TRIES_ALONE, _MARK_SECONDS, _LEASE_MS, token
-        found: str = store.run(_RUN_ALONE, [self._mark(job.identity), *keys], *terms)
-        for key in keys if found == "run" else ():
-            job.claim(key, Lease(store, key, "a turn to run alone", _LEASE_MS, token).keep().release)
-        return found
-
-    def _clear(self, job: Job, *, ran: bool = True) -> None:
+    def _end(self, job: Job, mark: str | None) -> None:
         del job.state["poison"]
-        store, key = self.broker.store, self._mark(job.identity)
         with suppress(RedisUnavailable):
-            if job.alone and not ran:  # Its earlier deaths stand.
-                store.run(_UNCOUNT, [key])
-            else:
-                store.call(lambda client: client.delete(key))
+            suspects.write(self.broker.store, job.identity, mark)
+
+
+def _quarantine(job: Job) -> Outcome:
+    job.options["quarantined"] = True
+    return Defer(0.5, "quarantine")
+
+
+def _begin(job: Job, earlier_mark: str | None) -> Outcome | None:
+    job.state["poison"] = earlier_mark
+    if earlier_mark == suspects.OVERRAN:
+        raise TimeLimitExceeded("The job held the GIL past its time limit, so its process was killed.")
+    return None
+
+
+@types.coroutine
+def _step_by_step(
+    call: Awaitable[Any], identity: str, post: Callable[[str], None]
+) -> Generator[Any, Any, Any]:
+    """Await it, with its identity posted whenever its code runs."""
+    steps = call.__await__()
+    resume: Callable[[Any], Any] = steps.send
+    value: Any = None
+    while True:
+        post(identity)
+        try:
+            awaited = resume(value)
+        except StopIteration as ended:
+            return ended.value
+        finally:
+            post("")
+        try:
+            resume, value = steps.send, (yield awaited)
+        except BaseException as error:
+            resume, value = steps.throw, error

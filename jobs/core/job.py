@@ -39,7 +39,7 @@ class Job(dramatiq.MessageProxy):
     ordering: OrderedJobs | None = None  # Keeps it unacked while it waits, as a copy would break the order.
     context: Context | None = None  # Its own, if its steps run on several threads.
     sent_as = ""  # The alias by which its sender knew the actor.
-    alone = False  # Nothing else runs in its process.
+    round_size = 0  # If it is quarantined and has its turn: how many jobs run in its process.
     abandoned = False  # It is being completed while its code still runs, in a process about to end.
     received = 0.0  # On the monotonic clock, like the next two.
     started = 0.0

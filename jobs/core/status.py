@@ -42,6 +42,7 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     prefetched: dict[str, int] = {}
     backlogs: dict[str, int] = {}  # The ready copies in its own queue of each broadcast.
     finished: dict[str, int] = {}  # Attempts since it started, by queue.
+    quarantined: dict[str, int] = {}  # Among those that are running or prefetched.
     jobs: list[RunningJob] = []  # The oldest first, and at most a hundred.
     alarm: str | None = None  # The broker's reason, while it blocks what this process publishes.
 

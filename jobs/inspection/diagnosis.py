@@ -43,6 +43,7 @@ def explain(
     for queue in snapshot.queues:
         workers = [worker for worker in snapshot.workers or () if queue.name in worker.queues]
         yield from _stopped(queue, workers, broker) or _crowded(queue, workers)
+        yield from _quarantined(queue.name, workers)
         yield from _breakers(queue.name, [each for each in breakers if each.queue == queue.name])
         yield from _throttled(queue.name, throttled.get(queue.name, {}), actors.get(queue.name, ()))
         yield from _remarks(queue)
@@ -126,6 +127,15 @@ def _crowded(queue: QueueStatus, workers: Sequence[Worker]) -> Iterator[Finding]
             f"{name} has {plural(waiting, 'job')} waiting behind ordered jobs that are due to be tried again."
         )
         yield Finding("note", "held", text, name)
+
+
+def _quarantined(name: str, workers: Sequence[Worker]) -> Iterator[Finding]:
+    if count := sum(worker.quarantined.get(name, 0) for worker in workers):
+        text = (
+            f"{name} has {plural(count, 'job')} in quarantine, as worker processes keep dying. Such jobs are "
+            "tried apart from other work, and one that kills its process will be dead as crash."
+        )
+        yield Finding("problem", "quarantine", text, name)
 
 
 def _breakers(name: str, breakers: Sequence[OpenBreaker]) -> Iterator[Finding]:

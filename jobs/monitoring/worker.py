@@ -37,7 +37,7 @@ def serve(address: str, supervisor: Supervisor) -> None:
     """Serve from the parent process, which outlives any crash of a job."""
     metrics, checks = WorkerMetrics(), Checks(supervisor)
     supervisor.on_report = metrics.take
-    supervisor.on_exit = lambda child: metrics.retire(child, planned=child.retiring or supervisor.stopping)
+    supervisor.on_exit = lambda child: metrics.retire(child, planned=child.replaced or supervisor.stopping)
     queues = QueueMetrics(lambda: _configure(supervisor))
     listen(address, [metrics, queues], health=checks.health, ready=checks.ready)
 

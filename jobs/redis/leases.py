@@ -7,6 +7,7 @@ import os
 import random
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -63,6 +64,8 @@ class Lease:
     def keep(self) -> Lease:
         """Renew it from now on."""
         global _renewer
+        if _watcher and self not in _kept:
+            _watcher(self, True)
         _kept[self] = time.monotonic() + self.millis / 1000 / _RENEWALS_PER_LEASE
         if _renewer is None:
             _renewer = Periodic("leases", _renew_due, _PULSE).start()
@@ -72,12 +75,18 @@ class Lease:
         """Stop renewing it. No renewal is under way once this returns, so none can undo a release."""
         with self._renewing:
             _kept.pop(self, None)
+        if _watcher:
+            _watcher(self, False)
 
     def release(self, script: str = _FREE, *args: str | float) -> None:
         """Without Redis, it is left to run out."""
         self.drop()
         with suppress(RedisUnavailable):
             self.store.run(script, [self.key], self.token, *args)
+
+    def end(self) -> None:
+        """Release a lease of any kind, by a last renewal for a millisecond."""
+        self.release(self.renewal, 1)
 
     def renew(self) -> None:
         with self._renewing, suppress(RedisUnavailable):
@@ -88,6 +97,13 @@ class Lease:
 
 _kept: dict[Lease, float] = {}  # With the time of the next renewal.
 _renewer: Periodic | None = None
+_watcher: Callable[[Lease, bool], None] | None = None
+
+
+def watch(watcher: Callable[[Lease, bool], None]) -> None:
+    """Call it with each lease that this process begins to keep, and with False for each that it drops."""
+    global _watcher
+    _watcher = watcher
 
 
 def _renew_due() -> None:
@@ -97,8 +113,8 @@ def _renew_due() -> None:
 
 
 def _start_afresh() -> None:
-    global _renewer
-    _renewer = None
+    global _renewer, _watcher
+    _renewer = _watcher = None
     _kept.clear()
     _dice.seed()
 

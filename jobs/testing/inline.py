@@ -104,7 +104,7 @@ class InlineWorker:
         orderings[delivery.queue].add(job)
 
     async def _execute(self, job: Job) -> None:
-        job.context, job.alone = Context(), "quarantined" in job.options
+        job.context, job.round_size = Context(), int("quarantined" in job.options)
         if job.plan.is_async:
             self._start_loop()
         await self._executor.execute(job, self)

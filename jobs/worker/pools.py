@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 from jobs.core.functions import start_event_loop
 from jobs.core.job import Job, running_job
 from jobs.execution.executor import Executor, advance, invoke
-from jobs.worker.deadlines import Deadlines
+from jobs.worker.board import Board
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def _nothing() -> None:
 class Pool:
     """Jobs wait by priority. Whoever removes one from `waiting` or `running` owns it, which needs no lock."""
 
-    def __init__(self, size: int, executor: Executor, deadlines: Deadlines) -> None:
+    def __init__(self, size: int, executor: Executor, board: Board) -> None:
         self.size = size
         self.closed = False  # No waiting job starts.
         self.waiting: dict[Job, bool] = {}
@@ -43,7 +43,7 @@ class Pool:
         self.on_end: Callable[[], None] = _nothing
         self.on_free: Callable[[], None] | None = None  # Called once.
         self._executor = executor
-        self._deadlines = deadlines
+        self._board = board
         self._lines: dict[int, deque[Job]] = {}
         self._lock = threading.Lock()
 
@@ -61,18 +61,13 @@ class Pool:
         self._lines[priority].append(job)
         self._wake(None)
 
-    def put_alone(self, job: Job) -> None:
+    def start_now(self, job: Job) -> None:
         """Start a job although the pool is closed."""
-        job.alone = self.running[job] = True
+        self.running[job] = True
         self._wake(job)
 
     def take_back(self, job: Job) -> bool:
         return self.waiting.pop(job, False)
-
-    def open(self) -> None:
-        self.closed = False
-        for _ in range(len(self.waiting)):
-            self._wake(None)
 
     def interrupt(self, job: Job, kind: type[BaseException]) -> bool:
         """Raise an exception in a job's function. False if that is not running."""
@@ -118,19 +113,19 @@ class Pool:
 class _ThreadSlot:
     """One thread, which can be interrupted while a job's function runs on it and at no other time."""
 
-    def __init__(self, number: int, deadlines: Deadlines) -> None:
+    def __init__(self, number: int, board: Board) -> None:
         self.number = number
         self.lock = threading.Lock()
         self.job: Job | None = None  # Set only while its function runs.
         self.interrupted = False
         self.thread: Any = None
-        self._deadlines = deadlines
+        self._board = board
 
     async def step(self, job: Job, step: Callable[[Job], T]) -> T:
         return step(job)
 
     async def call(self, job: Job) -> None:
-        self._deadlines.post(self.number, job.deadline, f"{job.queue.name}:{job.id}")
+        self._board.post(self.number, job.deadline, f"{job.queue.name}:{job.id}")
         try:
             try:
                 self.job = job
@@ -140,7 +135,7 @@ class _ThreadSlot:
         except BaseException as error:  # An interruption may have struck in the `finally`.
             job.error = error
             self._shield()
-        self._deadlines.clear(self.number)
+        self._board.clear(self.number)
 
     def _shield(self) -> None:
         """From here on no interruption comes, not even one that is already on its way."""
@@ -154,7 +149,7 @@ class _ThreadSlot:
 class ThreadPool(Pool):
     def start(self) -> None:
         self._wakes: SimpleQueue[Job | bool | None] = SimpleQueue()
-        self._slots = [_ThreadSlot(number, self._deadlines) for number in range(self.size)]
+        self._slots = [_ThreadSlot(number, self._board) for number in range(self.size)]
         for slot in self._slots:
             slot.thread = threading.Thread(
                 target=self._work, args=[slot], name=f"jobs-{slot.number}", daemon=True
@@ -175,7 +170,7 @@ class ThreadPool(Pool):
             with slot.lock:
                 if slot.job is job:
                     job.abandoned = self.running.pop(job)
-                    self._deadlines.clear(slot.number)
+                    self._board.clear(slot.number)
         return job.abandoned
 
     def stop(self) -> None:
@@ -217,7 +212,7 @@ def _raise_in(thread: threading.Thread, kind: object) -> None:
 
 class TaskPool(Pool):
     def start(self, threads: int) -> None:
-        """`threads` serve the hooks that may block. Among the deadlines, the slot after theirs is ours."""
+        """`threads` serve the hooks that may block. On the board, the slot after theirs is ours."""
         self._slot = threads
         self._latest = 0.0
         self._woken = False
@@ -291,14 +286,14 @@ class TaskPool(Pool):
         self._vacate(job, began)
         if not self.running:
             self._latest = 0.0
-            self._deadlines.clear(self._slot)
+            self._board.clear(self._slot)
         if self.waiting:
             self._fill()
 
     async def _call(self, job: Job) -> None:
         if job.deadline > self._latest:
             self._latest = job.deadline + 1
-            self._deadlines.post(self._slot, self._latest, "")
+            self._board.post(self._slot, self._latest, "")
         self._calls[job] = asyncio.current_task()
         try:
             job.result = await invoke(job)

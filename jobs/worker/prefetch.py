@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 import time
-from collections import deque
 from collections.abc import Mapping, Sequence
 
 from jobs.backends.base import Source
@@ -15,6 +14,7 @@ from jobs.execution.executor import Executor
 from jobs.execution.ordering import OrderedJobs
 from jobs.worker.budget import Budget
 from jobs.worker.pools import Pool
+from jobs.worker.quarantine import Quarantine
 from jobs.worker.windows import AdaptiveWindow, FixedWindow, Window
 
 _TICK = 0.05
@@ -43,24 +43,20 @@ class _Pace:
 class Prefetch:
     """Other threads only set its attributes and call `wake`."""
 
-    def __init__(self, executor: Executor, threads: Pool, tasks: Pool) -> None:
+    def __init__(self, executor: Executor, threads: Pool, tasks: Pool, quarantine: Quarantine) -> None:
         self.paused: set[str] = set()
         self.owned: Mapping[str, set[int]] = {}  # The partitions to consume, by queue.
         self.stopping = False
-        self.keep_suspects = True
-        self.isolating_since = 0.0
         self.ticked = time.monotonic()
         self.windows: list[Window] = []
         self._backend, self._executor = executor.broker.backend, executor
-        self._threads, self._tasks = threads, tasks
+        self._threads, self._tasks, self._quarantine = threads, tasks, quarantine
         self._paces = {pool: _Pace(pool) for pool in (threads, tasks)}
         self._plain: list[AdaptiveWindow] = []
         self._held: list[FixedWindow] = []
         # Each has its own, so that ordered jobs that wait for a retry leave room for the others.
         self._plain_budget = Budget(_PLAIN_BYTES, self._plain_jobs)
         self._ordered_budget = Budget(_ORDERED_BYTES, self._ordered_jobs)
-        self._suspects: deque[Job] = deque()
-        self._quiet_since = 0.0
         self._woken = False
         self._ticks = 0
 
@@ -68,10 +64,6 @@ class Prefetch:
     def consuming(self) -> bool:
         """Whether the broker has answered the first requests for jobs."""
         return self._ticks > 1 and all(window.consumer.settled or window.received for window in self.windows)
-
-    @property
-    def has_suspects(self) -> bool:
-        return bool(self._suspects)
 
     def start(self, queues: Sequence[WorkQueue]) -> None:
         for queue in queues:
@@ -112,8 +104,8 @@ class Prefetch:
 
     def _start(self, job: Job) -> Pool:
         pool = self.pool_of(job)
-        if "quarantined" in job.options:
-            self._suspects.append(job)
+        if "quarantined" in job.options and job.actor is not None:
+            self._quarantine.waiting[job] = None
         else:
             pool.put(job)
         return pool
@@ -132,8 +124,6 @@ class Prefetch:
 
     def _steer(self) -> None:
         self._woken, now = False, time.monotonic()
-        if self._suspects or self.isolating_since:
-            self._isolate(now)
         for pool, pace in self._paces.items():
             self._steer_pool(now, pool, pace)
 
@@ -189,22 +179,3 @@ class Prefetch:
             for job in list(pool.waiting):
                 if job.ordering is ordering and pool.take_back(job):
                     ordering.park(job)
-
-    def _isolate(self, now: float) -> None:
-        """Run each quarantined job with nothing else in the process, and with all earlier acks sent."""
-        pools = self._paces.keys()
-        while self._suspects and not (self.keep_suspects and self._suspects[0].delivery.live):
-            job = self._suspects.popleft()
-            job.ordering.hold(job, None) if job.ordering else job.delivery.release()
-        if any(pool.running for pool in pools) or not self.isolating_since:
-            self.isolating_since, self._quiet_since = self.isolating_since or now, now
-            for pool in pools:
-                pool.closed = True
-        elif not self._suspects:
-            self.isolating_since = 0.0
-            for pool in () if self.stopping else pools:
-                pool.open()
-        elif now - self._quiet_since > (1 if self._executor.completion.pending else _TICK):
-            job, self._quiet_since = self._suspects.popleft(), now
-            self.isolating_since = now
-            self.pool_of(job).put_alone(job)

@@ -22,7 +22,7 @@ from jobs.core import background, status
 from jobs.core.background import Periodic
 from jobs.core.envelope import new_id
 from jobs.core.errors import BrokerUnavailable
-from jobs.core.job import Job
+from jobs.core.job import Job, running_job
 from jobs.core.outcomes import Outcome
 from jobs.core.queues import Broadcast
 from jobs.core.text import shorten
@@ -31,20 +31,21 @@ from jobs.execution.plans import Plan
 from jobs.inspection import snapshots
 from jobs.inspection.trends import SPACING
 from jobs.middleware.poison import PoisonFence
+from jobs.redis import leases
 from jobs.worker import assignment
-from jobs.worker.deadlines import Deadlines
+from jobs.worker.board import Board
 from jobs.worker.disclosures import Disclosures
 from jobs.worker.heartbeat import Heartbeat
 from jobs.worker.pools import TaskPool, ThreadPool
 from jobs.worker.prefetch import Prefetch
-from jobs.worker.protocol import News, Report, Start
+from jobs.worker.protocol import Claim, News, Report, Start
+from jobs.worker.quarantine import Quarantine
 from jobs.worker.recycling import Recycler
 from jobs.worker.timeouts import CUT_SHORT, Timeouts
 from jobs.workflows.aggregators import Aggregator
 
 log = logging.getLogger("jobs.worker")
 _TICK = 0.05
-_LONGEST_ISOLATION = 5.0
 
 
 class Stop:
@@ -69,20 +70,22 @@ class Worker:
         self._backend, self._start, self._stop, self._tell = broker.backend, start, stop, tell
         self._started = time.time()
         self._process = psutil.Process()
-        self._notified = False
+        self._notified = self._has_suspects = False
+        self._claims: dict[leases.Lease, Claim] = {}
         self._heartbeat = Heartbeat(broker.store)
         self._disclosures = Disclosures(broker, self.id, self.queues)
         self._chores: list[Periodic] = []
-        executor, deadlines = Executor(broker), Deadlines(start.deadlines)
+        executor, self._board = Executor(broker), Board(start.board)
         self._completion = executor.completion
         self._plans = {name: Plan(broker, actor) for name, actor in broker.actors.items()}
         self._has_tasks = any(plan.is_async for plan in self._plans.values())
         tasks = start.options.tasks + sum(getattr(actor, "at_once", 0) for actor in broker.actors.values())
-        self._threads = ThreadPool(self.worker_threads, executor, deadlines)
-        self._tasks = TaskPool(tasks, executor, deadlines)
+        self._threads = ThreadPool(self.worker_threads, executor, self._board)
+        self._tasks = TaskPool(tasks, executor, self._board)
         self._pools = self._threads, self._tasks
-        self._prefetch = Prefetch(executor, *self._pools)
-        self._timeouts = Timeouts(self._pools, self._completion, self.retire)
+        self._quarantine = Quarantine(executor, *self._pools)
+        self._prefetch = Prefetch(executor, *self._pools, self._quarantine)
+        self._timeouts = Timeouts(self._pools, self._completion, self._give_up)
         self._assignment = assignment.Assignment(broker, self.id, self.queues)
         broker.store.batch_scripts()
 
@@ -123,8 +126,7 @@ class Worker:
                 reported = time.monotonic()
                 self._tell(News(report=self.report()))
             self._timeouts.check()
-            if 0 < self._prefetch.isolating_since < time.monotonic() - _LONGEST_ISOLATION:
-                self.retire("a quarantined job needs a process to itself")
+            self._attend_to_suspects()
             time.sleep(_TICK if ready and not self.draining else 0.005)
         self._shut_down()
 
@@ -136,6 +138,7 @@ class Worker:
         for counts in counters:
             finished[counts.queue] += sum(counts.run)
         names, oldest = [queue.name for queue in self.queues], sorted(running, key=lambda job: job.started)
+        suspects = [*self._quarantine.waiting.copy(), *(job for job in running if job.round_size)]
         worker = status.Worker(
             id=self.id,
             host=os.environ.get("DYNO") or socket.gethostname(),
@@ -156,6 +159,7 @@ class Worker:
             prefetched=dict(held - by_queue),
             backlogs=self._disclosures.backlogs(),
             finished=dict(finished),
+            quarantined=dict(Counter(job.queue.name for job in suspects)),
             jobs=[_describe(job) for job in [job for job in oldest if job.started][:100]],
             alarm=self._backend.alarm,
         )
@@ -181,7 +185,8 @@ class Worker:
         if self._has_tasks:
             self._tasks.start(options.threads)
         broker.emit_after("worker_boot", self)
-        broker.find(PoisonFence).accuse(self._start.overdue, alone=self._start.overdue_alone)
+        broker.find(PoisonFence).on_loop = self._board.post_on_loop
+        leases.watch(self._tell_lease)
         limits = {f"The time limit of {name}": plan.time_limit / 1000 for name, plan in self._plans.items()}
         for finding in self._backend.check_holds(limits):
             log.warning("%s", finding.text)
@@ -219,13 +224,35 @@ class Worker:
         else:
             self._prefetch.owned = self._assignment.meet()
 
+    def _attend_to_suspects(self) -> None:
+        """Ordinary work goes on here until a successor takes it."""
+        if self._quarantine.waiting and not self._has_suspects:
+            self._has_suspects = True
+            self._tell(News(has_suspects=True))
+        if self._board.relieved and not self.draining:
+            self._close()
+        self._quarantine.steer(self.draining)
+
+    def _give_up(self, why: str) -> None:
+        """A stuck job's code runs on, so no suspect would be alone here."""
+        self._quarantine.closed = True
+        self.retire(why)
+
+    def _tell_lease(self, lease: leases.Lease, kept: bool) -> None:
+        """Of jobs' leases only those of redelivered ones, so that no other job pays for it."""
+        if kept and ((job := running_job()) is None or "poison" in job.state):
+            claim = self._claims[lease] = Claim(lease.key, lease.token, lease.renewal)
+            self._tell(News(claimed=claim))
+        elif not kept and (dropped := self._claims.pop(lease, None)):
+            self._tell(News(dropped=dropped))
+
     def _close(self) -> None:
         self.draining = self._prefetch.stopping = self._threads.closed = self._tasks.closed = True
         self._prefetch.wake()
 
     def _is_over(self) -> bool:
         if self._stop.asked and not self._notified:
-            self._notified, self._prefetch.keep_suspects = True, False
+            self._notified = self._quarantine.closed = True
             self._close()
             self._announce_shutdown()
             for job in self.running():
@@ -233,7 +260,7 @@ class Worker:
                     self.interrupt(job, CUT_SHORT)
         if not self.draining:
             return False
-        busy = self.running() or self._completion.pending or self._prefetch.has_suspects
+        busy = self.running() or self._completion.pending or self._quarantine.waiting
         return not busy or time.monotonic() > self._stop.deadline
 
     def _announce_shutdown(self) -> None:
@@ -260,7 +287,7 @@ class Worker:
         )
         broker.emit_after("worker_shutdown", self)
         self._heartbeat.end(self.report())
-        self._tell(News(report=self.report()))
+        self._tell(News(report=self.report(), ended=True))
         broker.close()  # Whatever is still unacked goes back now.
 
 

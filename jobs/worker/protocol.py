@@ -28,9 +28,7 @@ class Start(msgspec.Struct, frozen=True, kw_only=True):
     options: Options
     parent: int
     pipe: int = -1
-    deadlines: int = -1
-    overdue: list[str] = []  # Jobs past their time limit in the frozen process that this one replaces.
-    overdue_alone: bool = False
+    board: int = -1
     fork: str | None = None  # Run this function of a middleware's `forks`, and no jobs.
 
 
@@ -43,6 +41,14 @@ class Report(msgspec.Struct, frozen=True):
     cpu_seconds: float
 
 
+class Claim(msgspec.Struct, frozen=True):
+    """A lease, which the parent ends if the process dies with it."""
+
+    key: str
+    token: str
+    renewal: str
+
+
 class News(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     report: Report | None = None
     settings: Settings | None = None
@@ -50,4 +56,8 @@ class News(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     queues: list[str] = []
     forks: list[str] = []
     retiring: str = ""  # Why it drains, so that its successor can start at once.
+    has_suspects: bool = False  # It wants a successor, so that it can turn to its quarantined jobs.
+    claimed: Claim | None = None
+    dropped: Claim | None = None
+    ended: bool = False  # Its exit is no crash, whatever the status.
     failure: str = ""

@@ -10,17 +10,22 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from functools import partial
 
 import msgspec
 
+from jobs.core import background
 from jobs.core.durations import format_duration
 from jobs.core.errors import ConfigError, Error
 from jobs.core.settings import Settings
-from jobs.worker.deadlines import Deadlines
-from jobs.worker.protocol import News, Options, Report, Start
+from jobs.redis import suspects
+from jobs.redis.leases import Lease
+from jobs.redis.store import Store
+from jobs.worker.board import Board
+from jobs.worker.protocol import Claim, News, Options, Report, Start
 
 log = logging.getLogger("jobs.worker")
 
@@ -39,28 +44,39 @@ _decode = msgspec.json.Decoder(News).decode
 
 
 class Child:
-    def __init__(self, options: Options, **details: Any) -> None:
+    def __init__(self, options: Options, fork: str | None) -> None:
         self.report: Report | None = None
         self.heard = self.born = time.monotonic()
-        self.ready = self.retiring = self.killed = False
+        self.ready = self.retiring = self.has_suspects = self.ended = self.killed = False
         self.failure = ""
         self.silent_ticks = 0
-        self.replaces: Child | None = None  # A frozen process, killed once this one has marked its jobs.
-        self.fork: str | None = details.get("fork")
-        self.deadlines = Deadlines.create(options.threads + 1)
+        self.claims: set[Claim] = set()
+        self.inquest: Future[None] | None = None  # If it is frozen. It is killed once its jobs are marked.
+        self.fork = fork
+        self.board = Board.create(options.threads + 1)
         self.pipe, pipe = os.pipe()
         self._unread = b""
-        start = Start(
-            options=options, parent=os.getpid(), pipe=pipe, deadlines=self.deadlines.descriptor, **details
-        )
+        start = Start(options=options, parent=os.getpid(), pipe=pipe, board=self.board.descriptor, fork=fork)
         arguments = [msgspec.json.encode(each).decode() for each in (start, sys.path)]
         command = [sys.executable, "-P", "-c", _BOOT, *arguments]
         self.process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, pass_fds=[pipe, self.deadlines.descriptor]
+            command, stdin=subprocess.DEVNULL, pass_fds=[pipe, self.board.descriptor]
         )
         self.pid = self.process.pid
         os.close(pipe)
         os.set_blocking(self.pipe, False)
+
+    @property
+    def replaced(self) -> bool:
+        """Whether its end was planned."""
+        return self.retiring and (self.ended or self.killed)
+
+    @property
+    def fate(self) -> str:
+        status = self.process.returncode
+        name = _SIGNALS.get(-status, f"signal {-status}")
+        how = f"was killed by {name}" if status < 0 else f"ended with status {status}"
+        return f"{how} in the job {job}" if (job := self.board.on_loop()) else how
 
     def read(self) -> list[News] | None:
         """None when it has no more to say."""
@@ -102,6 +118,7 @@ class Supervisor:
                 signal.signal(number, self._note_signal)
         while self.children or not self.stopping:
             self._obey_signals()
+            self._set_aside()
             self._replenish()
             for key, _ in self._selector.select(0.01 if self.stopping else _TICK):
                 self._read_news(key.data)
@@ -145,14 +162,25 @@ class Supervisor:
         for child in self.children:
             child.process.send_signal(signal.SIGUSR2 if child.ready or not grace else signal.SIGTERM)
 
-    def _spawn(self, **details: Any) -> Child:
-        child = Child(self.options, **details)
+    def _spawn(self, fork: str | None = None) -> None:
+        child = Child(self.options, fork)
         self.children.append(child)
         self._selector.register(child.pipe, selectors.EVENT_READ, child)
-        return child
 
     def _serving(self) -> list[Child]:
         return [child for child in self.children if not child.retiring and child.fork is None]
+
+    def _set_aside(self) -> None:
+        """Give a process with quarantined jobs a successor, and relieve it when that is ready."""
+        aside = [child for child in self.children if child.has_suspects and child.retiring]
+        for child in self._serving():
+            if child.has_suspects and child.ready and len(aside) < self.options.processes:
+                log.warning("Replacing process %d: it is set aside to try quarantined jobs.", child.pid)
+                child.retiring = True
+                aside.append(child)
+        if sum(child.ready for child in self._serving()) >= self.options.processes:
+            for child in aside:
+                child.board.relieve()
 
     def _replenish(self) -> None:
         while (
@@ -170,6 +198,12 @@ class Supervisor:
         for news in said or ():
             child.failure = news.failure or child.failure
             self.settings = news.settings or self.settings
+            child.has_suspects |= news.has_suspects
+            child.ended |= news.ended
+            if news.claimed is not None:
+                child.claims.add(news.claimed)
+            if news.dropped is not None:
+                child.claims.discard(news.dropped)
             if news.report is not None:
                 child.report = news.report
                 self.on_report(news.report)
@@ -182,8 +216,6 @@ class Supervisor:
 
     def _mark_ready(self, child: Child, news: News) -> None:
         child.ready, self._failed_starts = True, 0
-        if child.replaces is not None:
-            child.replaces.kill()
         for fork in set(news.forks) - self._forks:
             self._forks.add(fork)
             self._spawn(fork=fork)
@@ -202,20 +234,21 @@ class Supervisor:
         if child.pipe in self._selector.get_map():
             self._selector.unregister(child.pipe)
         os.close(child.pipe)
-        child.deadlines.close()
         self.children = [each for each in self.children if each is not child]
         self.on_exit(child)
-        if child.replaces is not None:
-            child.replaces.kill()
         self._obey_signals()
+        accused = [job] if not child.ended and (job := child.board.on_loop()) else []
+        if accused or child.claims:
+            self._hold_inquest(accused, claims=child.claims)
         if not (self.stopping or child.retiring or child.fork):
             self._plan_restart(child)
+        elif child.retiring and not child.replaced:
+            log.error("Process %d %s. It has a successor already.", child.pid, child.fate)
+        child.board.close()
 
     def _plan_restart(self, child: Child) -> None:
-        status = child.process.returncode
-        name = _SIGNALS.get(-status, f"signal {-status}")
-        how = f"was killed by {name}" if status < 0 else f"ended with status {status}"
-        never_ran = not child.ready and child.report is None and status >= 0
+        how = child.fate
+        never_ran = not child.ready and child.report is None and child.process.returncode >= 0
         self._failed_starts += never_ran
         hopeless = self._failed_starts >= _MOST_FAILED_STARTS and not any(
             each.ready for each in self._serving()
@@ -233,22 +266,35 @@ class Supervisor:
         """A job that holds the GIL silences its process. Ticks are counted, as we may have been stopped too."""
         for child in self.children:
             child.silent_ticks += 1
-            if (
-                child.silent_ticks < _FROZEN_TICKS
-                or child.killed
-                or any(each.replaces is child for each in self.children)
-            ):
+            if child.inquest is not None and child.inquest.done():
+                child.kill()
+            if child.silent_ticks < _FROZEN_TICKS or child.killed or child.inquest is not None:
                 continue
-            running = child.deadlines.read()
+            running = child.board.deadlines()
             if overdue := [identity for deadline, identity in running if deadline < time.monotonic() - 1]:
                 log.warning("Replacing process %d: a job holds the GIL past its time limit.", child.pid)
                 child.retiring = True
-                if self.stopping:
-                    child.kill()
-                else:
-                    self._spawn(
-                        overdue=list(filter(None, overdue)), overdue_alone=len(running) == 1
-                    ).replaces = child
+                child.inquest = self._hold_inquest(list(filter(None, overdue)), overran=len(running) == 1)
+
+    def _hold_inquest(
+        self, accused: Sequence[str], *, overran: bool = False, claims: Iterable[Claim] = ()
+    ) -> Future[None]:
+        """Tell Redis what a dead or frozen process cannot: which jobs are to blame, and which leases are over."""
+
+        def record(settings: Settings) -> None:
+            with closing(Store(settings.redis_url, settings.namespace)) as store:
+                for identity in accused:
+                    if overran:
+                        suspects.write(store, identity, suspects.OVERRAN)
+                    else:
+                        suspects.accuse(store, identity)
+                for claim in claims:
+                    Lease(store, claim.key, "", token=claim.token, renewal=claim.renewal).end()
+
+        assert self.settings is not None
+        return background.start(
+            "inquest", partial(background.attempt, "inquest", partial(record, self.settings))
+        )
 
 
 def restart_pause(quick_deaths: int, failed_starts: int) -> float:

@@ -100,10 +100,11 @@ class Aggregator(Actor[[T], None]):
         self._loop, job = asyncio.get_running_loop(), running_job()
         item = _Item(value, copy_context(), self._loop.create_future())
         self._open.append(item)
-        if len(self._open) >= self.size or (job is not None and job.alone):
+        if len(self._open) >= self.size:
             self._flush()
         elif self._timer is None:
-            self._timer = self._loop.call_later(0 if self._hurried else self.wait, self._flush)
+            last = self._hurried or (job is not None and job.round_size)
+            self._timer = self._loop.call_later(0 if last else self.wait, self._flush)
         if (error := await item.ended) is not None:
             raise error
 

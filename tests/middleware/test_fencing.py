@@ -85,6 +85,7 @@ def numbers(app):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_one_killer_among_a_thousand_is_the_only_dead_letter(app, tasks):
     worker = app.worker("--processes", "2")
     app.write("import jobs\n@jobs.actor(queue_name='apart')\ndef apart(): ...", "other")
@@ -95,7 +96,7 @@ def test_one_killer_among_a_thousand_is_the_only_dead_letter(app, tasks):
             tasks.good.send(number, 0.01)
             if number == 500:
                 killer = tasks.poison.send("segfault")
-    letters = dead_letters(app, timeout=90)
+    letters = dead_letters(app, timeout=300)
     wait_until(lambda: len(numbers(app)) == 1000, 60)
     assert worker.stop() == 0
     assert [(letter["id"], letter["reason"]) for letter in letters] == [(killer.message_id, "crash")]
@@ -103,6 +104,7 @@ def test_one_killer_among_a_thousand_is_the_only_dead_letter(app, tasks):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_no_bystander_is_blamed_when_the_whole_worker_dies_each_time(app, tasks):
     killer = tasks.poison.send("everything")
     with jobs.bulk():
@@ -115,18 +117,19 @@ def test_no_bystander_is_blamed_when_the_whole_worker_dies_each_time(app, tasks)
             workers.append(app.worker("--processes", "2", wait=False))
         return app.depth("default:dead") and len(numbers(app)) == 20
 
-    wait_until(supervise, 110, interval=0.2)
+    wait_until(supervise, 360, interval=0.2)
     assert [(letter["id"], letter["reason"]) for letter in dead_letters(app)] == [
         (killer.message_id, "crash")
     ]
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_an_ordered_killer_is_fenced_and_its_key_goes_on(app, tasks):
     app.worker()
     tasks.ordered.send("a", "kill")
     tasks.ordered.send("a")
-    app.wait_for("ordered", timeout=100)
+    app.wait_for("ordered", timeout=300)
     assert [letter["reason"] for letter in dead_letters(app, queue="ordered")] == ["crash"]
 
 
