@@ -115,6 +115,14 @@ def shared_mysql(request, tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def shared_pgbouncer(shared_postgres):
+    from support.pgbouncer import PgBouncer
+
+    with PgBouncer(shared_postgres) as server:
+        yield server
+
+
 @pytest.fixture
 def postgres_url(shared_postgres):
     url = shared_postgres.create_database()

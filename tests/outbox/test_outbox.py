@@ -19,12 +19,12 @@ def add(name):
     Item.objects.create(name=name)
 """
 SQLALCHEMY = """
-import os, jobs, ledger, sqlalchemy as sa
+import json, os, jobs, ledger, sqlalchemy as sa
 from contextlib import contextmanager
 from sqlalchemy.orm import scoped_session, sessionmaker
 from jobs.contrib import sqlalchemy as ours
 
-engine = sa.create_engine(os.environ["URL"])
+engine = sa.create_engine(os.environ["URL"], connect_args=json.loads(os.environ["CONNECT_ARGS"]))
 session = scoped_session(sessionmaker(engine))
 metadata = ours.add_tables(sa.MetaData())
 items = sa.Table("shop_item", metadata, sa.Column("name", sa.Text))
@@ -78,6 +78,8 @@ slow = pytest.mark.slow
         pytest.param("django postgresql 6", marks=slow),
         pytest.param("django mysql", marks=slow),
         pytest.param("sqlalchemy mysql", marks=slow),
+        pytest.param("django pgbouncer", marks=slow),
+        pytest.param("sqlalchemy pgbouncer", marks=slow),
     ],
 )
 def project(request, module_app, tmp_path_factory):
@@ -91,6 +93,7 @@ def project(request, module_app, tmp_path_factory):
         else:
             driver = "psycopg2" if variant else "psycopg"
             app.env["URL"] = projects.sqlalchemy_url(url, driver)
+            app.env["CONNECT_ARGS"] = '{"prepare_threshold": null}' if kind == "pgbouncer" else "{}"
             app.env["DJANGO_SETTINGS_MODULE"] = None
             app.write(SQLALCHEMY + TASKS)
             start = "import asyncio, time, pytest\nfrom tasks import *\nmetadata.create_all(engine)"

@@ -186,6 +186,22 @@ def test_a_frozen_relay_loses_its_rows_to_another(app, tasks, url, proxy):
     assert app.wait_for("note", timeout=60)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("url", ["pgbouncer"], indirect=True)
+def test_behind_a_pooler_the_relay_polls_and_keeps_nothing_in_its_session(app, url):
+    engine = sa.create_engine(projects.sqlalchemy_url(url), connect_args={"prepare_threshold": None})
+    add_tables(sa.MetaData()).create_all(engine)
+    app.write(TASKS)
+    tasks, relay = app.load(outbox=engine), start_relay(app, "--database", url)
+    for number in range(10):  # psycopg prepares a statement that has run five times.
+        tasks.note.send(str(number))
+        wait_until(lambda: backlog(url) == 0)
+    engine.dispose()
+    assert app.depth() == 10
+    assert "behind a pooler" in relay.log
+    assert "failed" not in relay.log
+
+
 def test_readyz_answers_without_waiting_for_the_broker(app, tasks, proxy):
     line, endpoint = proxy(app.broker_url), Endpoint()
     # An answer that waited for the broker would outlast the test.
