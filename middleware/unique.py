@@ -25,7 +25,7 @@ from jobs.middleware.scopes import key_of, owner_of, short_name
 
 log = logging.getLogger("jobs")
 
-_OPTION = "unique_key"
+OPTION = "unique_key"
 _TRUSTED_SECONDS = 3600  # A job can vanish unseen, as when its queue is deleted, so no mark lasts for ever.
 # A job with one of these does more than its own work, so no other can stand in for it.
 _AWAITED = ("pipe_target", "on_success", "on_failure", "on_retry_exhausted")
@@ -67,12 +67,12 @@ class Unique(Middleware):
         if actor is None or send.queue is None or (key := self._keys.get(actor.actor_name)) is None:
             return
         if send.follow_up or any(options.get(name) for name in _AWAITED):
-            options.pop(_OPTION, None)
+            options.pop(OPTION, None)
         else:
-            options[_OPTION] = short_name(owner_of(actor), key(*send.arguments))
+            options[OPTION] = short_name(owner_of(actor), key(*send.arguments))
 
     def wants_send(self, send: Send) -> bool:
-        return _OPTION in send.message.options and not send.follow_up
+        return OPTION in send.message.options and not send.follow_up
 
     def admit_send(self, send: Send) -> bool:
         bulk = open_bulk()
@@ -110,7 +110,7 @@ class Unique(Middleware):
         return True  # What counts is whether the sender's version of the actor left a mark.
 
     def wants(self, job: Job) -> bool:
-        return _OPTION in job.options
+        return OPTION in job.options
 
     def admit(self, job: Job) -> Outcome | None:
         """It is the last guard to be asked, so a job that another holds back still counts as waiting."""
@@ -119,20 +119,20 @@ class Unique(Middleware):
         return None
 
     def conclude(self, job: Job, outcome: Outcome) -> Outcome:
-        if isinstance(outcome, Done | Dead) and _OPTION in job.options:
+        if isinstance(outcome, Done | Dead) and OPTION in job.options:
             self._forget(job)
         return outcome
 
     def _forget(self, job: Job) -> None:
-        self.broker.store.run(_FORGET, [self._mark(job.queue.name, str(job.options[_OPTION]))], job.id)
-        del job.options[_OPTION]
+        self.broker.store.run(_FORGET, [self._mark(job.queue.name, str(job.options[OPTION]))], job.id)
+        del job.options[OPTION]
 
     def _note(self, send: Send, *, patient: bool) -> list[str]:
         answer: list[str] = self._run(_NOTE, send, self.broker.store.key("cancelled"), int(patient))
         return answer
 
     def _run(self, script: str, send: Send, *args: str | int) -> Any:
-        mark = self._mark(send.label, send.message.options[_OPTION])
+        mark = self._mark(send.label, send.message.options[OPTION])
         lifetime = _TRUSTED_SECONDS + int(send.delay)
         return self.broker.store.run(script, [mark], send.message.message_id, lifetime, *args)
 

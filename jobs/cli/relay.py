@@ -62,7 +62,8 @@ def command(
 
 def _run_once(relay: Relay) -> None:
     left = relay.run_once()
-    click.echo(f"Published {relay.relayed:,}, and {left.rows:,} are left.")
+    dropped = f" dropped {relay.dropped:,}," if relay.dropped else ""
+    click.echo(f"Published {relay.relayed:,},{dropped} and {left.rows:,} are left.")
     if left.unsendable:
         raise Error(f"{left.unsendable:,} cannot be sent. The column jobs_outbox.error says why.")
 

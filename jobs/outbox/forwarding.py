@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from jobs.backends.outgoing import Outgoing
+from jobs.core.durations import MAX_DELAY
 from jobs.core.errors import BrokerUnavailable, Error, SendTimeout
 from jobs.outbox import table
+from jobs.outbox.admission import TURN, Admission, Hold
 from jobs.outbox.database import Database
-from jobs.outbox.entries import message_of
+from jobs.outbox.entries import limited, message_of
 from jobs.outbox.table import Row
 
 if TYPE_CHECKING:
@@ -30,12 +32,25 @@ _DATABASE_TIME = 20.0
 @dataclass
 class Forwarded:
     sent: list[Row] = field(default_factory=list)
+    dropped: list[Row] = field(default_factory=list)  # An equal job waits, or it went to the dead letters.
     failed: list[tuple[Row, Error]] = field(default_factory=list)
+    stopped: set[int] = field(default_factory=set)  # The keys of which a row has stayed behind.
+    holds: list[Hold] = field(default_factory=list)
+    newly_held: bool = False
+    outage: Error | None = None
     contended: bool = False
 
     @property
-    def outage(self) -> Error | None:
-        return next((error for _, error in self.failed if _passing(error)), None)
+    def busy(self) -> bool:
+        """Whether the next batch would have other rows."""
+        return bool(self.sent or self.dropped or self.failed or self.newly_held)
+
+    def keep(self, row: Row, error: Error | None = None) -> None:
+        if row.entry.order_hash is not None:
+            self.stopped.add(row.entry.order_hash)
+        if error is not None:
+            self.failed.append((row, error))
+            self.outage = self.outage or (error if _passing(error) else None)
 
 
 def waves(rows: Sequence[Row]) -> list[list[Row]]:
@@ -61,46 +76,74 @@ def waves(rows: Sequence[Row]) -> list[list[Row]]:
 
 
 class Forwarder:
-    def __init__(self, broker: Broker, database: Database) -> None:
+    """In a `rehearsal`, the connection is a test's own, and waiting for a turn takes no real time."""
+
+    def __init__(self, broker: Broker, database: Database, *, rehearsal: bool = False) -> None:
         self._broker = broker
         self._database = database
+        self._rehearsal = rehearsal
+        self._admission = Admission(broker, MAX_DELAY.total_seconds() if rehearsal else TURN)
 
     @property
     def patience(self) -> float:
         """The longest that a batch can take, in seconds."""
         return 2 * self._broker.settings.send_timeout + _DATABASE_TIME
 
-    def forward(self, *, may_expire: bool = True) -> Forwarded:
-        with table.claim(self._database, self.patience if may_expire else None) as batch:
+    def forward(self) -> Forwarded:
+        held = [limited(queue) for queue in self._admission.holds]
+        with table.claim(self._database, None if self._rehearsal else self.patience, held) as batch:
             done = Forwarded(contended=batch.contended)
             last_start = time.monotonic() + self._broker.settings.send_timeout
             for wave in waves(batch.rows):
-                if done.outage is None and time.monotonic() < last_start:
-                    self._publish(wave, done)
+                self._publish(wave, done, last_start)
+            done.holds = list(self._admission.holds.values())
+            done.newly_held = len(done.holds) > len(held)
+            # No hold is lifted until a batch has got past them all, so the rows behind them have their turn.
+            self._admission.end_batch(lift=not done.newly_held)
             # Confirm first: a crash before the commit repeats these rows instead of losing them.
-            table.remove(self._database, [row.id for row in done.sent])
+            table.remove(self._database, [row.id for row in done.sent + done.dropped])
             self._rest(done.failed)
         return done
 
-    def _publish(self, wave: list[Row], done: Forwarded) -> None:
-        stopped = {row.entry.order_hash for row, _ in done.failed}
-        messages: list[tuple[Row, Outgoing]] = []
-        for row in wave:
-            if row.entry.order_hash is None or row.entry.order_hash not in stopped:
-                try:
-                    messages.append((row, message_of(row.entry, self._broker)))
-                except Error as error:
-                    done.failed.append((row, error))
-                    stopped.add(row.entry.order_hash)
-        # They share one deadline, so no row outlives the one before it.
-        errors = self._broker.backend.store(
-            [each for _, each in messages], self._broker.settings.send_timeout
-        )
-        for (row, _), refusal in zip(messages, errors, strict=True):
+    def _publish(self, wave: list[Row], done: Forwarded, last_start: float) -> None:
+        ready: list[tuple[Row, Outgoing]] = []
+
+        def may_go(row: Row) -> bool:
+            late = time.monotonic() > last_start
+            return not (late or done.outage or row.entry.order_hash in done.stopped)
+
+        for row in filter(may_go, wave):
+            try:
+                message, terms = message_of(row.entry, self._broker)
+                if terms is not None and self._admission.needs_confirms(message, terms):
+                    self._store(ready, done)
+                    if not may_go(row):
+                        continue
+                verdict = "send" if terms is None else self._admission.admit(row, message, terms)
+            except Error as error:
+                done.keep(row, error)
+                continue
+            if verdict == "send":
+                ready.append((row, message))
+            elif verdict == "drop":
+                done.dropped.append(row)
+            else:
+                done.keep(row)
+        self._store(ready, done)
+
+    def _store(self, ready: list[tuple[Row, Outgoing]], done: Forwarded) -> None:
+        """Empty the list. Its rows share one deadline, so none outlives the one before it."""
+        if not ready:
+            return
+        rows, messages = zip(*ready, strict=True)
+        ready.clear()
+        errors = self._broker.backend.store(messages, self._broker.settings.send_timeout)
+        self._admission.settle(rows, errors)
+        for row, refusal in zip(rows, errors, strict=True):
             if refusal is None:
                 done.sent.append(row)
             else:
-                done.failed.append((row, refusal))
+                done.keep(row, refusal)
 
     def _rest(self, failed: list[tuple[Row, Error]]) -> None:
         alike: defaultdict[tuple[float, int, str], list[Row]] = defaultdict(list)

@@ -19,6 +19,9 @@ class RelayMetrics(Collector):
         yield CounterMetricFamily(
             "jobs_outbox_relayed", "Rows that this relay published", self._relay.relayed
         )
+        yield CounterMetricFamily(
+            "jobs_outbox_dropped", "Rows that gave way to an equal job or a full queue", self._relay.dropped
+        )
         if (backlog := self._relay.backlog) is not None:  # What cannot be read is absent, and never zero.
             yield GaugeMetricFamily("jobs_outbox_backlog", "Rows not yet published", backlog.rows)
             yield GaugeMetricFamily("jobs_outbox_unsendable", "Rows that were refused", backlog.unsendable)

@@ -35,7 +35,7 @@ class Relay:
     def __init__(
         self, broker: Broker, database: Database, *, poll: float | None = None, watched: bool = False
     ) -> None:
-        self.relayed = 0
+        self.relayed = self.dropped = 0
         self.backlog: table.Backlog | None = None
         self._broker = broker
         self._database = database
@@ -66,7 +66,7 @@ class Relay:
                 self._wakeups.wait(seconds, for_rows=for_rows)
 
     def run_once(self) -> table.Backlog:
-        """Relay until no row can go now, and say what is left."""
+        """Relay until no row can go now or at its turn, and say what is left."""
         with closing(self._wakeups), closing(self._database):
             try:
                 self._check_table()
@@ -74,7 +74,7 @@ class Relay:
                     done = self._forward()
                     if done.outage is not None:
                         raise done.outage
-                    if not (done.sent or done.failed or done.contended):
+                    if not (done.busy or done.contended or any(hold.paced for hold in done.holds)):
                         break
                     self._wakeups.wait(_pause(done), for_rows=False)
                 return table.backlog(self._database)
@@ -122,14 +122,16 @@ class Relay:
             return (0 if done.sent else _PAUSE_IN_OUTAGE), False
         if done.sent:
             self._broker_outage.note(None)
-        if done.sent or done.failed or done.contended:
+        if done.busy or done.contended:
             return _pause(done), False
         poll = self._poll or (_POLL_IF_NOTIFIED if self._wakeups.notified else _POLL)
-        return min(poll, max(self._next_count - time.monotonic(), 0)), True
+        due = min([self._next_count, *(hold.until for hold in done.holds)])
+        return min(poll, max(due - time.monotonic(), 0)), True
 
     def _forward(self) -> Forwarded:
         done = self._forwarder.forward()
         self.relayed += len(done.sent)
+        self.dropped += len(done.dropped)
         return done
 
     def _check_table(self) -> None:
@@ -146,16 +148,16 @@ class Relay:
         self._database.close()
 
 
-def relay_here(broker: Broker, database: Database) -> None:
-    """Relay what can go now, on the caller's thread. The test kit has no relay process."""
-    forwarder = Forwarder(broker, database)
-    while forwarder.forward(may_expire=False).sent:
+def relay_here(broker: Broker, database: Database) -> bool:
+    """Relay what can go now, on the caller's thread, as the test kit has no relay. False if a queue is full."""
+    while (done := Forwarder(broker, database, rehearsal=True).forward()).sent or done.dropped:
         pass
+    return not done.holds
 
 
 def _pause(done: Forwarded) -> float:
     """Relays that are in each other's way step back for different times."""
-    return 0 if done.sent or done.failed else random.uniform(0.02, 0.1)
+    return 0 if done.busy else random.uniform(0.02, 0.1)
 
 
 def _describe(error: Exception) -> str:

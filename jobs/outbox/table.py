@@ -9,7 +9,7 @@ from __future__ import annotations
 import fcntl
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,7 +24,7 @@ BATCH_BYTES = 16 * 2**20
 _READY = f"""
     SELECT id, order_hash, length(body) FROM {TABLE}
     WHERE (retry_at IS NULL OR retry_at <= :now) AND (order_hash IS NULL OR order_hash NOT IN (
-        SELECT order_hash FROM {TABLE} WHERE retry_at > :now AND order_hash IS NOT NULL))
+        SELECT order_hash FROM {TABLE} WHERE retry_at > :now AND order_hash IS NOT NULL)) {{}}
     ORDER BY id LIMIT {BATCH_ROWS}
 """
 
@@ -70,15 +70,22 @@ def insert(connection: Connection, entry: Entry) -> None:
 
 
 @contextmanager
-def claim(database: Database, patience: float | None) -> Iterator[Batch]:
-    """The oldest rows that may go now. No other relay gets them until the block ends or this one dies."""
+def claim(database: Database, patience: float | None, without: Sequence[str]) -> Iterator[Batch]:
+    """The oldest rows that may go now. No other relay gets them until the block ends or this one dies.
+
+    It leaves out the routes that begin with any of `without`.
+    """
+    starts = {f"start{number}": start for number, start in enumerate(without)}
+    query = _READY.format(
+        " ".join(f"AND substr(route, 1, {len(start)}) <> :{name}" for name, start in starts.items())
+    )
     if database.vendor == "sqlite":
         # A write lock would stop the application for as long as RabbitMQ takes to answer.
         with _turn(database) as ours:
-            yield _read(database, _READY) if ours else Batch([], contended=True)
+            yield _read(database, query, starts) if ours else Batch([], contended=True)
         return
     with database.transaction(), _expiring(database, patience):
-        yield _read(database, _READY + "FOR UPDATE SKIP LOCKED")
+        yield _read(database, query + "FOR UPDATE SKIP LOCKED", starts)
 
 
 def remove(database: Database, ids: list[int]) -> None:
@@ -112,8 +119,8 @@ def backlog(database: Database) -> Backlog:
     return Backlog(rows, unsendable, max(time.time() - oldest, 0) if rows else 0)
 
 
-def _read(database: Database, query: str) -> Batch:
-    found = database.execute(query, now=time.time())
+def _read(database: Database, query: str, values: dict[str, str]) -> Batch:
+    found = database.execute(query, now=time.time(), **values)
     ahead = _first_rows_elsewhere(database, [id for id, key, _ in found if key is not None])
     ids, total, contended = [], 0, False
     for id, key, size in found:

@@ -65,7 +65,8 @@ class Transactions(OutboxWriter):
             internals.rehearse_commit(connection)
         if (alias := self._unreleased) is not None and not on_event_loop():
             self._unreleased = None
-            relay_here(self.broker, DjangoDatabase(alias))
+            if not relay_here(self.broker, DjangoDatabase(alias)):
+                self._unreleased = alias
 
     def _open_connections(self) -> list[Any]:
         found = [each for each in connections.all(initialized_only=True) if each.in_atomic_block]

@@ -66,7 +66,7 @@ class Outbox(OutboxWriter):
         busy = any(each.stored or each.changed_something for _, each in transactions.open_on(self._engine))
         if self._unreleased and not busy:
             self._unreleased = False
-            relay_here(self.broker, self.outbox())
+            self._unreleased |= not relay_here(self.broker, self.outbox())
 
     def _store(self, send: Send) -> None:
         entry = entry_of(send, self.broker)
