@@ -1,4 +1,4 @@
-"""`cron=`: every worker process watches the clock, and Redis lets one of them send each tick."""
+"""`cron=` and `every=`: each worker process watches the clock, and Redis lets one of them send each tick."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import dramatiq
 
+from jobs.client.actor import Actor
 from jobs.client.hooks import Middleware
 from jobs.client.sender import capture
-from jobs.core.cron import Schedule
-from jobs.core.errors import ConfigError, Error, RedisUnavailable
+from jobs.core import envelope
+from jobs.core.arguments import Arguments, Signature
+from jobs.core.cron import Ticks, read_ticks, ticks_of
+from jobs.core.errors import ConfigError, Error, InvalidJob, RedisUnavailable
 from jobs.core.functions import accepts
 from jobs.core.logs import OutageLog
 from jobs.redis.store import OUTAGES
@@ -58,7 +61,7 @@ class _Watch:
     """What this process knows of one schedule."""
 
     actor: dramatiq.Actor[Any, Any]
-    schedule: Schedule
+    schedule: Ticks
     cursor: int | None = None  # Every tick up to here is claimed.
     started: int = 0
     visit_at: float = 0.0
@@ -70,20 +73,20 @@ class _Watch:
 
 
 class Cron(Middleware):
-    actor_options = {"cron", "timezone"}
+    actor_options = {"cron", "timezone", "every", "cron_args", "cron_kwargs"}
 
     def __init__(self) -> None:
         self._watches: dict[str, _Watch] = {}
 
     def after_declare_actor(self, broker: Broker, actor: dramatiq.Actor[Any, Any]) -> None:  # type: ignore[override]
-        name, cron, zone = actor.actor_name, actor.options.get("cron"), actor.options.get("timezone")
-        if cron is None:
-            if zone is not None:
-                raise ConfigError(f"{name}: timezone= goes with cron=.")
-            return
-        if not accepts(actor.fn):
-            raise ConfigError(f"{name}: cron sends no arguments, so each parameter needs a default.")
-        self._watches[name] = _Watch(actor, Schedule(cron, zone, name))
+        schedule = ticks_of(actor.options, name := actor.actor_name)
+        if schedule is not None:
+            _check_arguments(actor)
+            self._watches[name] = _Watch(actor, schedule)
+            if schedule.surprise:
+                log.warning("%s", schedule.surprise)
+        elif any(_arguments(actor)):
+            raise ConfigError(f"{name}: cron_args= and cron_kwargs= go with cron= or every=.")
 
     def each_second(self, draining: bool) -> None:
         if not draining:
@@ -136,17 +139,42 @@ class Cron(Middleware):
 
     def _send(self, actor: dramatiq.Actor[Any, Any], ticks: list[int]) -> None:
         """A sender that dies after its publish leaves a second copy, which the idempotency key stops."""
-        broker = self.broker
+        broker, (args, kwargs) = self.broker, _arguments(actor)
+        call = actor.message(*args, **kwargs)  # Under `capture`, their types would go unnoted.
         with capture() as sends:
             for tick in ticks:
                 tick_id = uuid.uuid5(
                     uuid.NAMESPACE_URL, broker.store.key("cron", actor.actor_name, str(tick))
                 )
-                message = actor.message_with_options(idempotency_key=f"cron:{tick}", cron_tick=tick)
+                message = call.copy(options={"idempotency_key": f"cron:{tick}", "cron_tick": tick})
                 broker.enqueue(
                     dataclasses.replace(message, message_id=str(tick_id), message_timestamp=tick * 1000)
                 )
         broker.sender.store(sends)
+
+
+def _arguments(actor: dramatiq.Actor[Any, Any]) -> Arguments:
+    args, kwargs = actor.options.get("cron_args") or (), actor.options.get("cron_kwargs") or {}
+    if not isinstance(args, list | tuple) or not isinstance(kwargs, dict) or set(map(type, kwargs)) - {str}:
+        raise ConfigError(f"{actor.actor_name}: cron_args takes a list, and cron_kwargs a dict by name.")
+    return tuple(args), kwargs
+
+
+def _check_arguments(actor: dramatiq.Actor[Any, Any]) -> None:
+    name, (args, kwargs) = actor.actor_name, _arguments(actor)
+    if not accepts(actor.fn, *args, **kwargs):
+        raise ConfigError(
+            f"{name}: a tick's arguments do not fit the function. Each parameter needs a default, "
+            "or a value in cron_args= or cron_kwargs=."
+        )
+    if args or kwargs:
+        try:
+            # Not by the actor's own signature, which would keep the annotations as they are before the module ends.
+            if isinstance(actor, Actor):
+                args, kwargs = Signature(name, actor.function).dump(args, kwargs, {})
+            envelope.encode(dramatiq.Message(actor.queue_name, name, args, kwargs, {}))
+        except InvalidJob as error:
+            raise ConfigError(str(error)) from None
 
 
 def schedules(broker: Broker) -> list[dict[str, Any]]:
@@ -174,6 +202,6 @@ def _describe(name: str, stored: dict[str, str]) -> dict[str, Any]:
         "queue": queue,
         "cron": cron,
         "timezone": zone,
-        "next_run": Schedule(cron, zone).next_after(int(stored["cursor"])),
+        "next_run": read_ticks(cron, zone).next_after(int(stored["cursor"])),
         "last_run": int(stored["last"]) if "last" in stored else None,
     }

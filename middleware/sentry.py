@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from jobs.client.hooks import Middleware
-from jobs.core.cron import Schedule
+from jobs.core.cron import Interval, Schedule, Ticks, ticks_of
 from jobs.core.outcomes import Again, Dead, Defer, Done, Outcome
 
 if TYPE_CHECKING:
@@ -166,9 +166,15 @@ def _without_variables(event: Any, hint: object) -> Any:
     return event
 
 
-def _schedule(job: Job) -> Schedule | None:
-    options = job.actor.options if job.actor else {}
-    return Schedule(options["cron"], options.get("timezone")) if options.get("cron") else None
+def _schedule(job: Job) -> Ticks | None:
+    return ticks_of(job.actor.options) if job.actor else None
+
+
+def _in_sentrys_words(ticks: Ticks) -> dict[str, object]:
+    if isinstance(ticks, Interval):
+        return {"type": "interval", "value": math.ceil(ticks.seconds / 60), "unit": "minute"}
+    assert isinstance(ticks, Schedule)
+    return {"type": "crontab", "value": ticks.minutes}
 
 
 def _check_in(job: Job, status: str, next_attempt_in: float = 0) -> None:
@@ -183,7 +189,7 @@ def _check_in(job: Job, status: str, next_attempt_in: float = 0) -> None:
             status=status,
             duration=None if status == "in_progress" else job.duration or None,
             monitor_config={
-                "schedule": {"type": "crontab", "value": schedule.minutes},
+                "schedule": _in_sentrys_words(schedule),
                 "timezone": str(schedule.zone),
                 "checkin_margin": _minutes(patience),
                 "max_runtime": _minutes(next_attempt_in * 1000 + patience + job.plan.time_limit),

@@ -33,6 +33,7 @@ _NOT_FOR_SUBSCRIBERS = {
     "unique": "Use idempotency_key=, here or in publish().",
     "cron": "Publish the event from an actor that has cron=.",
     "aliases": "Events find it by their topic, so it can be renamed without.",
+    "every": "Publish the event from an actor that has every=.",
 }
 _KEYWORDS = ("group", "broadcast", "where", "where_body", "ordered", "partitions")
 

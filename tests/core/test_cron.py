@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jobs.core.cron import Schedule
+from jobs.core.cron import Interval, Schedule, read_ticks
 from jobs.core.errors import ConfigError
 
 NEW_YORK = ZoneInfo("America/New_York")
@@ -101,3 +101,28 @@ def test_a_bad_schedule_names_its_fault(cron, zone, complaint):
 @pytest.mark.parametrize("cron", ["@midnight", " @Daily ", "30 0 0 * * *"])
 def test_a_monitor_is_given_five_plain_fields(cron):
     assert Schedule(cron).minutes == "0 0 * * *"
+
+
+@pytest.mark.parametrize(
+    ("weekdays", "expected"),
+    [
+        ("SAT-SUN", "Sat Sun"),
+        ("6-0", "Sat Sun"),
+        ("mon-sun", "Mon Tue Wed Thu Fri Sat Sun"),
+        ("tue,fri-sun/2", "Tue Fri Sun"),
+        ("sun-tue", "Mon Tue Sun"),
+        ("sun-sun", "Sun"),
+    ],
+)
+def test_a_range_may_end_on_sunday(weekdays, expected):
+    monday = at("2026-06-01T00:00Z")
+    ticks = takewhile(lambda tick: tick < monday + 7 * 86400, Schedule(f"0 9 * * {weekdays}").after(monday))
+    assert " ".join(f"{datetime.fromtimestamp(tick, UTC):%a}" for tick in ticks) == expected
+
+
+def test_an_interval_collapses_missed_ticks_and_is_read_back_from_its_text():
+    interval, midnight = Interval("1h 30m"), at("2026-06-01T00:00Z")
+    assert interval.due(midnight, midnight + 5399.9) == []
+    assert interval.due(midnight, midnight + 5400) == [midnight + 5400]
+    assert interval.due(midnight, midnight + 20_000) == [midnight + 3 * 5400]
+    assert read_ticks(interval.text, "UTC").next_after(midnight) == midnight + 5400

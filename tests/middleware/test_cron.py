@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 import pytest
 import redis
 
+from jobs.middleware.cron import schedules
 from support import wait_until
 
 NEW_YORK = ZoneInfo("America/New_York")
@@ -139,3 +140,13 @@ def test_two_workers_in_new_york_through_both_changes_of_the_clocks(app):
         *("03-08 01:00 EST", "03-08 03:00 EDT", "03-08 04:00 EDT", "03-08 12:00 EDT"),
         *("11-01 00:00 EDT", "11-01 01:00 EDT", "11-01 01:00 EST", "11-01 02:00 EST", "11-01 12:00 EST"),
     ]
+
+
+def test_workers_share_an_interval_with_arguments(app):
+    app.write(HEAD + 'jobs.actor(ledger.record, every="2s", cron_args=["beat"], cron_kwargs={"n": 1})')
+    app.worker("--processes", "2")
+    app.wait_for("beat", 2, n=1)
+    ticks = [record["tick"] for record in app.records("sent")]
+    assert len(ticks) == len(set(ticks)) and {tick % 2 for tick in ticks} == {0}
+    (listed,) = schedules(app.configure())
+    assert (listed["cron"], listed["next_run"] - listed["last_run"]) == ("@every 2s", 2)

@@ -179,7 +179,7 @@ def test_with_pii_the_event_has_the_arguments_and_cron_actors_check_in(app):
         if jobs.current().attempt == 1:
             raise OSError
 
-    @jobs.actor(cron="* * * * * *", max_retries=0)
+    @jobs.actor(every="1s", max_retries=0)
     def broken():
         raise OSError
     """
@@ -201,7 +201,9 @@ def test_with_pii_the_event_has_the_arguments_and_cron_actors_check_in(app):
             status,
         ]
         assert end["monitor_config"] == {
-            "schedule": {"type": "crontab", "value": "* * * * *"},
+            "schedule": {"type": "crontab", "value": "* * * * *"}
+            if status == "ok"
+            else {"type": "interval", "value": 1, "unit": "minute"},
             "timezone": "Europe/Paris" if status == "ok" else "UTC",
             "checkin_margin": 15,
             "max_runtime": 25,
