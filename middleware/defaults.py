@@ -8,6 +8,7 @@ import dramatiq
 from dramatiq.middleware import AgeLimit, Callbacks, Pipelines, Retries, ShutdownNotifications, TimeLimit
 from dramatiq.results import Results
 
+from jobs.middleware.aborts import Aborts
 from jobs.middleware.backpressure import Backpressure
 from jobs.middleware.breaker import CircuitBreaker
 from jobs.middleware.concurrency import ConcurrencyLimit
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
 
 def defaults(broker: Broker) -> list[dramatiq.Middleware]:
-    observers = [Sentry(), OpenTelemetry(), Metrics(), Tracking(), FanIn(), Cron(), OnDead()]
+    observers = [Sentry(), OpenTelemetry(), Metrics(), Tracking(), FanIn(), Cron(), OnDead(), Aborts()]
     fences = [Ordering(), Control(), Expiry(), PoisonFence()]
     guards = [CircuitBreaker(), Idempotency(), ConcurrencyLimit(), RateLimit(), Unique(), Backpressure()]
     from_dramatiq = [AgeLimit(), TimeLimit(), ShutdownNotifications(), Callbacks(), Pipelines(), Retries()]

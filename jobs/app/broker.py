@@ -90,6 +90,7 @@ class Broker(dramatiq.Broker):
         self._lock = threading.Lock()
         self._defaults: Sequence[dramatiq.Middleware] = ()
         self._users: Sequence[dramatiq.Middleware] = ()
+        self._adopted: list[dramatiq.Middleware] = []
         super().__init__(middleware=[])
         self.actor_options.add("aliases")
         self._defaults = defaults(self)
@@ -164,13 +165,22 @@ class Broker(dramatiq.Broker):
         if isinstance(middleware, Middleware):
             middleware.broker = self
         kind = next((kind for kind in _ONE_OF_A_KIND if isinstance(middleware, kind)), None)
-        replaced = self.find(kind) if kind else None
+        twins = (each for each in self._adopted if type(each) is type(middleware) and each in self.middleware)
+        replaced = self.find(kind) if kind else next(twins, None)
         if replaced is not None:
             self.middleware[self.middleware.index(replaced)] = middleware
             self.actor_options |= middleware.actor_options
         else:
             super().add_middleware(middleware, **place)
         self._middleware_changed()
+
+    def adopt(self, middleware: Sequence[dramatiq.Middleware]) -> None:
+        """Take over another broker's. Any that the application also gives to this one counts instead."""
+        for each in middleware:
+            kind = next((kind for kind in _ONE_OF_A_KIND if isinstance(each, kind)), None)
+            if self.is_default(self.find(kind)) if kind else self.find(type(each)) is None:
+                self.add_middleware(each)
+                self._adopted.append(each)
 
     def remove_middleware(self, middleware: dramatiq.Middleware) -> None:
         """Where it took the place of a default, that comes back."""
@@ -201,6 +211,8 @@ class Broker(dramatiq.Broker):
         self._emit(f"after_{signal}", (), *args, **kwargs)
 
     def declare_actor(self, actor: dramatiq.Actor[Any, Any]) -> None:
+        if self.actors.get(actor.actor_name) is actor:  # dramatiq-workflow declares its own again.
+            return
         aliases = self._aliases_of(actor)
         self.emit_before("declare_actor", actor)
         known = actor.queue_name in self.queues

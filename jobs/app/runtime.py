@@ -52,11 +52,15 @@ def configure(
 
         use_outbox(broker, outbox)
     other = dramatiq.broker.global_broker
-    if other is not None and other is not broker and other.actors:
-        log.warning(
-            "These actors were declared before jobs.configure(), and stay on Dramatiq's own broker: %s.",
-            ", ".join(sorted(other.actors)),
-        )
+    if other is not None and other is not broker:
+        # dramatiq-workflow declares this one as it is imported, and only ever sends it through our broker.
+        if noop := other.actors.pop("workflow_noop", None):
+            broker.declare_actor(noop)
+        if other.actors:
+            log.warning(
+                "These actors were declared before jobs.configure(), and stay on Dramatiq's own broker: %s.",
+                ", ".join(sorted(other.actors)),
+            )
     dramatiq.set_broker(broker)
     return broker
 

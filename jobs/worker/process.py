@@ -101,7 +101,7 @@ class Worker:
     def running(self) -> list[Job]:
         return [job for pool in self._pools for job in list(pool.running)]
 
-    def interrupt(self, job: Job, verdict: Outcome, kind: type[BaseException] = Shutdown) -> bool:
+    def interrupt(self, job: Job, verdict: Outcome | None, kind: type[BaseException] = Shutdown) -> bool:
         """Raise `kind` in a running job, which then ends as `verdict`. False if its function is not running."""
         return self._timeouts.interrupt(job, verdict, kind)
 

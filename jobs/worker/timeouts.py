@@ -34,7 +34,7 @@ class Timeouts:
         self._overdue: dict[Job, _Interrupted] = {}
         self._stuck: list[Job] = []
 
-    def interrupt(self, job: Job, verdict: Outcome, kind: type[BaseException] = Shutdown) -> bool:
+    def interrupt(self, job: Job, verdict: Outcome | None, kind: type[BaseException] = Shutdown) -> bool:
         job.verdict = verdict
         return any(job in pool.running and pool.interrupt(job, kind) for pool in self._pools)
 

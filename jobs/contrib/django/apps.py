@@ -13,7 +13,7 @@ from django.core.signals import setting_changed
 from django.utils.module_loading import autodiscover_modules
 
 from jobs.app.runtime import get_broker
-from jobs.contrib.django import settings
+from jobs.contrib.django import dramatiq_app, settings
 from jobs.contrib.django.connections import Connections
 from jobs.contrib.django.inbox import Inbox
 from jobs.contrib.django.transactions import Transactions
@@ -29,6 +29,7 @@ class JobsConfig(AppConfig):
         """Any app's models may import actors, Dramatiq's own too, before `ready()` is called."""
         super().__init__(*args)
         broker = get_broker()
+        dramatiq_app.adopt_middleware(broker)
         dramatiq.set_broker(broker)
         for kind in (Connections, Transactions, Inbox):
             if broker.find(kind) is None:
@@ -38,6 +39,7 @@ class JobsConfig(AppConfig):
     def ready(self) -> None:
         checks.register(settings.check, "jobs")
         setting_changed.connect(settings.changed)
+        dramatiq_app.warn_of_idle_settings(get_broker())
         try:
             settings.apply()
         except ConfigError as error:
