@@ -96,6 +96,11 @@ class Job(dramatiq.MessageProxy):
         super().stuff_exception(exception)
         self.exception = exception
 
+    def forget_error(self) -> None:
+        """Its traceback leads back to the job, so the function's variables would wait for the garbage collector."""
+        self.clear_exception()
+        self.error = self.exception = None
+
     def progress(self, fraction: float, note: str = "") -> None:
         """Say how far the job has come, from 0 to 1."""
         if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:

@@ -50,6 +50,7 @@ class Completion:
     def __init__(self, broker: Broker, later: Later, failures: Failures) -> None:
         self.pending: set[Job] = set()
         self.stalls = Stalls()
+        self.keeps_errors = False  # For whoever looks at a job after its end.
         self._broker = broker
         self._later = later
         self._failures = failures
@@ -260,6 +261,8 @@ class Completion:
             wanted = steps.send(answer)
         except BaseException as ended:
             self.pending.discard(job)
+            if not self.keeps_errors:
+                job.forget_error()
             if isinstance(ended, StopIteration):
                 return
             raise

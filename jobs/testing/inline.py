@@ -35,6 +35,7 @@ class InlineWorker:
         self.ended: deque[Job] = deque()
         self._broker, self._backend, self._clock = broker, backend, clock
         self._executor = Executor(broker, clock.later, _FAILURES)
+        self._executor.completion.keeps_errors = True
         self._orderings: dict[str, OrderedJobs] = {}
         self._startable: deque[Job] = deque()
         self._repeats: deque[Job] = deque()
