@@ -27,15 +27,16 @@ def die():
     os._exit(1)
 
 @jobs.actor
-async def killer(after, in_thread):
+async def killer(after, hidden):
     await asyncio.sleep(after)
-    await asyncio.to_thread(die) if in_thread else die()
+    asyncio.get_running_loop().call_soon(die) if hidden else die()
+    await asyncio.Future()
 
 @jobs.actor(queue_name="second")
 def second(sent):
     ledger.record("second", sent=sent)
 """
-KILLERS = {"At once": (0, False), "After 1.5 s": (1.5, False), "After 1.5 s, from a thread": (1.5, True)}
+KILLERS = {"At once": (0, False), "After 1.5 s": (1.5, False), "After 1.5 s, in a callback": (1.5, True)}
 PATIENCE = 600
 
 

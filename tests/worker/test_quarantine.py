@@ -35,7 +35,8 @@ def die():
 async def killer(hidden=False):
     if len(glob.glob("kill-*")) < 2:
         await until(f"kill-{os.getpid()}")
-    await asyncio.to_thread(die) if hidden else die()
+    asyncio.get_running_loop().call_soon(die) if hidden else die()
+    await asyncio.Future()
 
 @jobs.actor(queue_name="other")
 async def other(name):
@@ -91,14 +92,15 @@ def test_a_killer_among_500_is_found_at_once_while_other_work_goes_on(app):
     assert worker.stop() == 0
 
 
-def test_a_killer_that_is_not_on_the_loop_is_found_by_halving(app):
+def test_a_killer_that_dies_in_a_callback_is_found_by_halving(app):
     _, killer = send(app, 63, hidden=True)
     worker = app.worker("--tasks", "64")
     crash_twice(app, worker, 63)
     (app.directory / "open").touch()
     wait_for_the_end(app, 63, killer)
     assert len(app.records("crash")) <= 2 + 3 + 3  # Among all, in rounds of 32, 16 and 8, and alone.
-    assert "It has a successor already" in worker.log
+    assert worker.log.count("quarantined job alone") < 32
+    assert "in the job" not in worker.log and "It has a successor already" in worker.log
     assert worker.log.count("Replacing it in") == 2  # The later crashes hit no other work.
 
 
