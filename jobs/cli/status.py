@@ -67,6 +67,8 @@ def _page(look: Snapshot | str) -> RenderableType:
         parts.append(table(worker_headers, map(_worker_row, look.workers)))
     elif look.workers is None:
         parts.append(Text(printable(f"Workers, and figures shown as ?, are unknown. {look.redis_error}")))
+    elif any(queue.consumers for queue in look.queues):
+        parts.append("Workers are unknown: queues have consumers, but Redis has no heartbeat.")
     else:
         parts.append("No workers are running.")
     return Group(*parts)

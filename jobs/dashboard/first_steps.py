@@ -31,7 +31,8 @@ def suggest(broker: Broker, snapshot: Snapshot) -> list[dict[str, str]] | None:
     direct = {queue.name for queue in own if figures.kind_of(queue.name) == "direct"}
     worker = next((each for each in snapshot.workers or () if direct.intersection(each.queues)), None)
     told = (worker and outlines.read(broker.store, worker)) or {}
-    actors = [each for each in told.values() if each.queue in direct and each.module.split(".")[0] != "jobs"]
+    unaliased = [each for name, each in told.items() if name == each.name]
+    actors = [each for each in unaliased if each.queue in direct and each.module.split(".")[0] != "jobs"]
     return [_step(actor, broker.settings.namespace) for actor in actors[:_MOST]]
 
 

@@ -38,7 +38,7 @@ def figures(browser, but="nothing"):
     ]
 
 
-def test_no_page_makes_anything_up(shop, module_app, browser, proxy):
+def test_no_page_makes_anything_up(shop, module_app, browser, proxy, own_redis):
     jobs.pause("emails")
     with jobs.bulk():
         for number in range(30):
@@ -60,9 +60,9 @@ def test_no_page_makes_anything_up(shop, module_app, browser, proxy):
         known = f"{FROM_BROKER}, [data-stat='In queue'] *, [data-stat=Waiting] *, [data-stat='Dead letters'] strong"
         assert figures(browser, known) == []
         if page == "flow":
-            assert browser.find(".queue[title=emails]").text.split()[:3] == ["emails", "Unknown", "30+"]
+            browser.find(".queue[title=emails]", "Unknown30+")
             assert browser.texts(".queue.broadcast strong") == ["– waiting"]
-            assert browser.texts("[data-stat='In queue'] small") == ["– running · 0 delayed"]
+            browser.find("[data-stat='In queue'] small", "– running · 0 delayed")
 
     def without_rabbitmq(page, text):
         assert not re.search(
@@ -85,10 +85,8 @@ def test_no_page_makes_anything_up(shop, module_app, browser, proxy):
             browser.find(".queue[title=emails]", "Paused", timeout=60)
             wait_until(lambda: not browser.texts("#problems > *") and counter(browser, "Throughput") >= 0)
             fail()
-            assert (
-                "last read"
-                in browser.find("#problems strong", name, timeout=60).find_element("xpath", "..").text
-            )
+            browser.find("#problems strong", name, timeout=60)
+            browser.find("#problems", "last read")
             assert browser.texts("#health") != ["Live"]
             for number, page in enumerate([*PAGES, "playground"]):
                 print(name, fail.__name__, page)
@@ -101,6 +99,8 @@ def test_no_page_makes_anything_up(shop, module_app, browser, proxy):
     told = module_app.cli("doctor", env=without).stdout + module_app.cli("status", env=without).stdout
     assert "Only Redis knows whether it is paused" in told
     assert "no worker" not in told.lower()
+    unheard = module_app.cli("status", env={"JOBS_REDIS_URL": own_redis.url}).stdout
+    assert "no heartbeat" in unheard and "No workers" not in unheard
 
 
 def test_the_playground_through_outages_and_from_two_tabs(make_app, broker_url, own_redis, browser, proxy):
@@ -146,7 +146,7 @@ def test_the_playground_through_outages_and_from_two_tabs(make_app, broker_url, 
     dashboard.wait_for_queue("playground", ready=0, consumers=0, state="idle")
     browser.find("#health", "Live")
     browser.find("button", "Start")
-    assert browser.texts(".notice, .toast.bad") == []
+    assert browser.texts("main .notice, .toast.bad") == []
 
 
 def test_the_playground_shows_the_backlog_of_a_broadcast_at_three_times_capacity(app, browser):

@@ -40,7 +40,7 @@ TASKS = """
             raise jobs.Reject(f"There is no currency {currency[:10]}")
         ledger.record("charged", id=jobs.current().id, amount=str(amount), fee=fee)
 
-    @jobs.actor(queue_name="slow")
+    @jobs.actor(queue_name="slow", aliases=["bill"])
     def charge_anything(amount: Decimal, currency: str):
         ledger.record("charged anything", id=jobs.current().id, currency=currency)
 
@@ -206,6 +206,14 @@ def test_a_replay_changes_the_actor_or_the_queue(app):
     assert (moved.queue, json.loads(moved.body)["queue_name"], moved.earlier) == ("slow", "slow", [other])
     jobs.dead.replay(other.id, to_actor="post", to_queue="book")
     app.wait_for("posted", id=other.id)
+
+
+def test_an_alias_is_checked_as_its_actor(app):
+    letter = bury()
+    with pytest.raises(jobs.InvalidJob, match="missing a required argument"):
+        jobs.dead.replay(letter.id, to_actor="bill", to_queue="slow", args=["1"])
+    jobs.dead.replay(letter.id, to_actor="bill", to_queue="slow")
+    app.wait_for("charged anything", id=letter.id)
 
 
 def test_a_decorated_actor_takes_a_model_whose_unset_fields_stay_unset(app):
