@@ -28,7 +28,7 @@ log = logging.getLogger("jobs")
 OPTION = "unique_key"
 _TRUSTED_SECONDS = 3600  # A job can vanish unseen, as when its queue is deleted, so no mark lasts for ever.
 # A job with one of these does more than its own work, so no other can stand in for it.
-_AWAITED = ("pipe_target", "on_success", "on_failure", "on_retry_exhausted")
+_AWAITED = ("pipe_target", "on_success", "on_failure", "on_retry_exhausted", "on_dead")
 
 _NOTE = """
 local waiting = redis.call('HGET', KEYS[1], 'waiting')

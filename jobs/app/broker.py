@@ -24,7 +24,7 @@ from jobs.core.counters import Counters
 from jobs.core.durations import check_delay, parse_millis
 from jobs.core.errors import ConfigError, Error, InvalidJob
 from jobs.core.job import message_of
-from jobs.core.options import FIELDS, as_stored, field_of
+from jobs.core.options import FIELDS, as_stored, field_of, read_aliases
 from jobs.core.queues import (
     BROADCAST,
     GROUP,
@@ -297,6 +297,9 @@ class Broker(dramatiq.Broker):
         if options:
             message = self.addressed(message)
             options.pop("eta", None)
+            if delay is None and options.get("delay"):
+                fix = " A pipeline or a fan-out reads it. Give it to enqueue(), or to a group's run()."
+                self.unheeded.warn(message.actor_name, "delay", fix)
         if isinstance(delay, int | float):
             delay = max(delay, 0)
         seconds = check_delay(parse_millis(delay, "delay", InvalidJob) / 1000) if delay else 0.0
@@ -347,19 +350,13 @@ class Broker(dramatiq.Broker):
             self.flush(name)
 
     def _aliases_of(self, actor: dramatiq.Actor[Any, Any]) -> list[str]:
-        name, given = actor.actor_name, actor.options.get("aliases") or []
-        if not isinstance(given, list | tuple | set) or not all(
-            isinstance(each, str) and 0 < len(each) < 256 for each in given
-        ):
-            raise ConfigError(f'{name}: aliases takes a list of names, such as ["old_name"].')
-        if name in given:
-            raise ConfigError(f"{name}: aliases has the actor's own name. Give only its other names.")
+        name, given = actor.actor_name, read_aliases(actor.actor_name, actor.options.get("aliases"))
         for each in (name, *given):
             if (other := self.actor_named(each)) is not None:
                 raise ConfigError(
                     f"Both {other.actor_name} and {name} go by the name {each!r}. Take it out of aliases."
                 )
-        return list(given)
+        return given
 
     def _check_variables(self) -> None:
         for name, fix in stray_variables():

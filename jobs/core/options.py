@@ -45,6 +45,15 @@ def actor_options(actor_name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
+def read_aliases(actor_name: str, given: Any) -> list[str]:
+    listed = isinstance(given, list | tuple | set | None)
+    if not listed or not all(isinstance(each, str) and 0 < len(each) < 256 for each in given or ()):
+        raise ConfigError(f'{actor_name}: aliases takes a list of names, such as ["old_name"].')
+    if actor_name in (given or ()):
+        raise ConfigError(f"{actor_name}: aliases has the actor's own name. Give only its other names.")
+    return list(given or ())
+
+
 def message_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """For Dramatiq's `message_with_options` and `send_with_options`."""
     options = _dramatiq_options(given, "", InvalidJob)

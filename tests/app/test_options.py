@@ -213,6 +213,23 @@ def test_our_own_ways_to_send_refuse(harness, send, options, advice):
     assert harness.sent() == []
 
 
+def test_a_messages_delay_gets_a_warning_where_nothing_reads_it(harness, caplog):
+    message = task().with_options(delay="1m").message()
+    dramatiq.pipeline([message]).run()
+    jobs.fan_out([message])
+    assert (harness.drain().succeeded, warnings(caplog)) == (0, [])
+    dramatiq.group([message]).run()
+    assert "delay has no effect" in warnings(caplog)[0]
+
+
+def test_a_job_with_a_callback_of_its_own_is_not_dropped_as_equal_to_another(harness):
+    actor = task(lambda key: None, unique="{key}")
+    actor.send(1)
+    actor.send(1)
+    actor.with_options(on_dead="told").send(1)
+    assert len(harness.sent()) == 2
+
+
 def test_an_ordered_job_stays_in_its_queue(harness, caplog):
     actor = task(lambda key: None, order_by="{key}")
     with pytest.raises(jobs.InvalidJob, match="only in its own queue"):

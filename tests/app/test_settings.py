@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,11 @@ def fresh():
     runtime.reset()
     yield
     runtime.reset()
+
+
+def logged(caplog):
+    """The timers of an earlier test's broker read the environment too."""
+    return [record.getMessage() for record in caplog.records if record.thread == threading.get_ident()]
 
 
 def in_flask(**given):
@@ -61,7 +67,7 @@ def test_a_misnamed_variable_gets_one_warning(monkeypatch, caplog, variable, adv
     monkeypatch.setenv(variable, "x")
     jobs.configure()
     assert jobs.configure().settings.namespace == "jobs"
-    (warning,) = caplog.messages
+    (warning,) = logged(caplog)
     assert f"{variable} has no effect" in warning
     assert advice in warning
 
@@ -74,14 +80,14 @@ def test_the_variables_of_our_commands_of_kubernetes_and_of_the_application_are_
     for name in [*ours, *links, "PER_PAGE"]:
         monkeypatch.setenv(f"JOBS_{name}", "x")
     jobs.configure()
-    assert caplog.messages == []
+    assert logged(caplog) == []
 
 
 def test_a_setting_beside_the_jobs_dict_gets_one_warning(caplog):
     site = Flask("site")
     site.config.update(JOBS_SEND_TIMEOUT="1s", JOBS_NAMESPACE="shop", JOBS={"namespace": "shop"})
     Jobs(site)
-    assert caplog.messages == [
+    assert logged(caplog) == [
         "The settings: JOBS_SEND_TIMEOUT has no effect. Write JOBS = {'send_timeout': ...}."
     ]
 
