@@ -196,7 +196,7 @@ def test_a_catch_all_dead_letter_policy_is_named_and_no_delayed_job_is_taken(hos
     named = "policy sets dead-letter-routing-key to 'buried'"
     work = app.load().work
     with pytest.raises(jobs.ConfigError, match=named):
-        work.with_options(delay="2s").send("refused")
+        work.with_options(delay="1h").send("refused")  # A short one may be due before it is written.
     work.send("bad")
     assert named in refusal_of_a_worker(app)
     found = problems(app, "tasks")
@@ -209,7 +209,7 @@ def test_a_catch_all_dead_letter_policy_is_named_and_no_delayed_job_is_taken(hos
     work.with_options(delay="200ms").send("late")
     app.wait_for("ran", n="late")
     app.wait_for("ran", 2, n="bad")
-    assert not app.records("ran", n="refused")
+    wait_until(lambda: work.broker.backend.waiting() == (0, 0))
 
 
 def test_a_job_that_a_later_policy_misrouted_runs_once_the_policy_is_mended(host, app):
