@@ -29,7 +29,7 @@ ADAPTERS = {
         "health_check_enabled health_check_done",
     ),
 }
-STANDARD_LIBRARY = {"_asdict", "_fields", "_exit", "_run_exitfuncs"}
+STANDARD_LIBRARY = {"_asdict", "_fields", "_make", "_replace", "_exit", "_run_exitfuncs"}
 
 
 def members(path):
