@@ -123,7 +123,7 @@ class Interval(Ticks):
 
 def ticks_of(options: Mapping[str, Any], label: str = "A schedule") -> Ticks | None:
     """From the options `cron`, `timezone` and `every`."""
-    cron, zone, every = map(options.get, ("cron", "timezone", "every"))
+    cron, zone, every = options.get("cron"), options.get("timezone"), options.get("every")
     if cron is not None and every is not None:
         raise ConfigError(f"{label}: give cron= or every=, not both.")
     if cron is not None:

@@ -39,6 +39,7 @@ _BOOT = """import json, sys
 sys.path[:] = json.loads(sys.argv.pop())
 from jobs.worker.child import main
 main(sys.argv.pop())"""
+_STOPS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 _SIGNALS = {each.value: each.name for each in signal.Signals}  # Real-time signals have no names.
 _decode = msgspec.json.Decoder(News).decode
 
@@ -113,7 +114,7 @@ class Supervisor:
 
     def run(self) -> None:
         """Returns once it has been told to stop and all have drained. Raises if the workers cannot start."""
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in _STOPS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 signal.signal(number, self._note_signal)
         while self.children or not self.stopping:
@@ -128,6 +129,8 @@ class Supervisor:
             if time.monotonic() - self.ticked >= _TICK:
                 self.ticked = time.monotonic()
                 self._look_for_frozen()
+        for number in _STOPS:  # Python drops its handlers as it exits, so a late signal would set the status.
+            signal.signal(number, signal.SIG_IGN)
         if self._error is not None:
             raise self._error
         log.info("Worker stopped.")

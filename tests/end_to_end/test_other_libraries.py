@@ -30,6 +30,7 @@ ADAPTERS = {
     ),
 }
 STANDARD_LIBRARY = {"_asdict", "_fields", "_make", "_replace", "_exit", "_run_exitfuncs"}
+STANDARD_LIBRARY |= {"_get_running_loop", "_set_running_loop"}  # asyncio exports them.
 
 
 def members(path):

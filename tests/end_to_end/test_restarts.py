@@ -50,7 +50,7 @@ def test_a_cancel_and_a_pause_outlast_a_restart_of_every_worker(app):
     app.publish_raw("default", json.loads(body) | {"options": {"eta": 1}})
     witness = tasks.plain.send()
     app.worker()
-    wait_until(lambda: outcomes()["done"] == 2)
+    wait_until(lambda: (outcomes()["done"], inspection.snapshot(["default"]).queues[0].cancelled) == (1, 1))
     assert [each["id"] for each in app.records("ran")] == [witness.message_id]
     assert jobs.lookup(held).state == "queued"
     jobs.resume("tracked")

@@ -105,7 +105,7 @@ def test_a_bad_event_is_refused(options, complaint):
 
 
 def test_a_bad_cron_actor_is_refused():
-    with pytest.raises(jobs.ConfigError, match="each parameter needs a default"):
+    with pytest.raises(jobs.ConfigError, match="Each parameter needs a default"):
         jobs.actor(handle, cron="@daily")
     with pytest.raises(jobs.ConfigError, match="timezone= goes with cron="):
         jobs.actor(handle, timezone="UTC")

@@ -53,4 +53,4 @@ def test_the_filters_page(app):
 def test_the_cron_page():
     expressions = re.findall(r"^\| `([*\d][^`]+)` \|", page("cron"), re.M)
     first = [Schedule(each).next_after(0) for each in expressions]  # From Thursday, 1 January 1970.
-    assert first == [900, 9 * 3600, 30 * 86400, 11 * 86400 + 9 * 3600, 10]
+    assert first == [900, 9 * 3600, 2 * 86400 + 9 * 3600, 30 * 86400, 11 * 86400 + 9 * 3600, 10]

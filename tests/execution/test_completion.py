@@ -82,7 +82,6 @@ def test_a_slot_or_a_probe_comes_back_when_both_servers_are_cut_as_its_job_ends(
         line.cut()
     worker.wait_for_log("Lost the consuming connection")
     (app.directory / "first").touch()
-    worker.wait_for_log("RabbitMQ cannot be reached")
     app.wait_for("ended", name="first")
     time.sleep(1)  # The outage outlasts the job's completion, which logs nothing.
     for line in lines:

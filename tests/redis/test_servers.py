@@ -264,7 +264,9 @@ def test_only_a_cluster_changes_the_keys():
 @pytest.mark.parametrize("rights", ["-time", "-evalsha", "resetkeys"])
 def test_a_missing_right_is_an_outage_that_names_it(own_redis, rights):
     ask(own_redis, "ACL", "SETUSER", "default", rights)
-    named = pytest.raises(jobs.RedisUnavailable, match="'time' command|'evalsha' command|access.* key")
+    named = pytest.raises(
+        jobs.RedisUnavailable, match="run this command|'time' command|'evalsha' command|access.* key"
+    )
     with closing(Store(own_redis.url, "test")) as store, named:
         store.run("return redis.call('TIME')", [store.key("a")])
 

@@ -197,9 +197,11 @@ def test_after_a_lost_connection_a_late_ack_settles_nothing(app, tasks, proxy):
 def test_a_job_is_not_acked_while_its_retry_cannot_be_published(make_app, broker_url, redis_url):
     app = make_app(broker_url, redis_url, f"blocked-{os.getpid()}")
     app.write(TASKS)
-    with app.channel() as channel:  # In the way of the delay queues, which the retry needs.
-        channel.exchange_declare(f"{app.namespace}:delay.0", "direct")
     worker = app.worker()
+    with app.channel() as channel:  # In the way of the delay queues, which the retry needs.
+        for level in range(8):
+            channel.exchange_delete(f"{app.namespace}:delay.{level}")
+            channel.exchange_declare(f"{app.namespace}:delay.{level}", "direct")
     app.load().fails_once.with_options(min_backoff="1s").send()
     worker.wait_for_log("The job stays unacked")
     worker.kill()
