@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jobs.core.errors import (
         BrokerUnavailable,
         ConfigError,
+        DatabaseUnavailable,
         Error,
         InvalidJob,
         QueueFull,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from jobs.events import Event, apublish, listen, publish, subscriber
     from jobs.execution.on_dead import DeadJob
     from jobs.inspection.control import cancel, lag, lookup, pause, resume
+    from jobs.inspection.limits import clear_limit, set_limit, set_weight
     from jobs.middleware.breaker import Breaker
     from jobs.middleware.concurrency import Concurrency
     from jobs.middleware.rate_limit import Rate
@@ -39,6 +41,7 @@ __all__ = [
     "BrokerUnavailable",
     "Concurrency",
     "ConfigError",
+    "DatabaseUnavailable",
     "DeadJob",
     "Error",
     "Event",
@@ -57,6 +60,7 @@ __all__ = [
     "apublish",
     "bulk",
     "cancel",
+    "clear_limit",
     "configure",
     "current",
     "dead",
@@ -70,6 +74,8 @@ __all__ = [
     "queue",
     "resume",
     "send",
+    "set_limit",
+    "set_weight",
     "subscriber",
     "testing",
 ]  # fmt: skip
@@ -82,11 +88,13 @@ _HOMES = {
     "workflows.aggregators": "aggregator",
     "workflows.fan_out": "FanOut FanOutReport fan_out",
     "workflows.gather": "agather gather",
-    "core.errors": "BrokerUnavailable ConfigError Error InvalidJob QueueFull RedisUnavailable SendTimeout",
+    "core.errors": "BrokerUnavailable ConfigError DatabaseUnavailable Error InvalidJob QueueFull "
+    "RedisUnavailable SendTimeout",
     "events": "Event apublish listen publish subscriber",
     "core.job": "current",
     "execution.on_dead": "DeadJob",
     "inspection.control": "cancel lag lookup pause resume",
+    "inspection.limits": "clear_limit set_limit set_weight",
     "middleware.breaker": "Breaker",
     "middleware.concurrency": "Concurrency",
     "middleware.rate_limit": "Rate",

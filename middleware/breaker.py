@@ -39,7 +39,7 @@ if now >= probe_at and not probing then
   keep(KEYS[2], {_LEASE_MS})
   return {{'probe'}}
 end
-if since == 0 then since = now end
+if since == 0 then since = math.max(tonumber(ARGV[7]) or now, tonumber(state[1])) end
 if now - since >= max_wait then return {{'dead', state[6]}} end
 if probing then probe_at = now + math.min(math.max(now - probe_at, 250), cooldown) / 2 end
 local line = math.max(tonumber(state[5]) or 0, probe_at) + 5
@@ -125,7 +125,7 @@ class _Passage(NamedTuple):
 
 
 class CircuitBreaker(LimitGuard[Breaker]):
-    actor_options = {"breaker"}
+    kind = "breaker"
 
     def read(self, given: Any) -> Breaker:
         if not isinstance(given, Breaker):
@@ -133,10 +133,16 @@ class CircuitBreaker(LimitGuard[Breaker]):
         return given
 
     def admit(self, job: Job) -> Outcome | None:
-        store, (breaker, scope), token = self.broker.store, self._limits[job.actor_name], new_token()
-        key = scope.key(job)
+        store, breaker, scope = self.broker.store, self._limits[job.actor_name], self.scope(job.actor_name)
+        key, token = scope.key(job), new_token()
         name = scope.redis_key(store, key)
-        terms = token, _waiting_since(job), breaker._max_wait, breaker._cooldown
+        terms = (
+            token,
+            _waiting_since(job),
+            breaker._max_wait,
+            breaker._cooldown,
+            job.held.held_at * 1000 if job.held else "",
+        )
         answer, *details = throttled.ask(self.broker, _ASK, job, [name], *terms)
         if answer == "wait":
             job.options[_SINCE] = float(details[1])
@@ -157,14 +163,14 @@ class CircuitBreaker(LimitGuard[Breaker]):
         if passage is not None:
             if passage.probe:
                 passage.probe.drop()
-            verdict = _verdict(job, outcome, self._limits[job.actor_name][0])
+            verdict = _verdict(job, outcome, self._limits[job.actor_name])
             if verdict or passage.probe:
                 with suppress(RedisUnavailable):
                     self._tell(job, passage, verdict)
         return outcome
 
     def _tell(self, job: Job, passage: _Passage, verdict: str) -> None:
-        store, (breaker, scope) = self.broker.store, self._limits[job.actor_name]
+        store, breaker, scope = self.broker.store, self._limits[job.actor_name], self.scope(job.actor_name)
         error = shorten(repr(job.error), 300) if verdict == "failure" else ""
         story = scope.owner, shorten(passage.key, 200), job.queue.name, error
         keys = [passage.name, breakers.index(store)]

@@ -8,6 +8,7 @@ from typing import Any
 
 from jobs.core.job import Job
 from jobs.core.keys import KeySpec
+from jobs.core.limits import CONCURRENCY
 from jobs.core.options import check_count
 from jobs.core.outcomes import Defer, Outcome
 from jobs.middleware.scopes import LimitGuard, check_name
@@ -80,14 +81,22 @@ class Concurrency:
 
 
 class ConcurrencyLimit(LimitGuard[Concurrency]):
-    actor_options = {"concurrency"}
-    exclusive = True
+    kind = CONCURRENCY
+    exclusive = settable = True
 
     def read(self, given: Any) -> Concurrency:
         return given if isinstance(given, Concurrency) else Concurrency(given)
 
+    def describe(self, limit: Concurrency) -> str:
+        return str(limit.limit)
+
+    def changed(self, declared: Concurrency | None, value: str) -> Concurrency:
+        return Concurrency(int(value), lease=declared.lease if declared else DEFAULT_LEASE)
+
     def admit(self, job: Job) -> Outcome | None:
-        store, (limit, scope), token = self.broker.store, self._limits[job.actor_name], new_token()
+        if (limit := self.limit_of(job)) is None:
+            return None
+        store, scope, token = self.broker.store, self.scope(job.actor_name), new_token()
         name = scope.redis_key(store, scope.key(job))
         pace = store.key("pace", name.partition(":")[2])
         answer = throttled.ask(self.broker, _TAKE, job, [name, pace], token, limit._millis, limit.limit)

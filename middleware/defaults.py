@@ -16,6 +16,7 @@ from jobs.middleware.control import Control
 from jobs.middleware.cron import Cron
 from jobs.middleware.expiry import Expiry
 from jobs.middleware.fan_in import FanIn
+from jobs.middleware.holding import Holding
 from jobs.middleware.idempotency import Idempotency
 from jobs.middleware.metrics import Metrics
 from jobs.middleware.on_dead import OnDead
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 def defaults(broker: Broker) -> list[dramatiq.Middleware]:
     observers = [Sentry(), OpenTelemetry(), Metrics(), Tracking(), FanIn(), Cron(), OnDead(), Aborts()]
     fences = [Ordering(), Control(), Expiry(), PoisonFence()]
-    guards = [CircuitBreaker(), Idempotency(), ConcurrencyLimit(), RateLimit(), Unique(), Backpressure()]
+    breaker, concurrency, rate = CircuitBreaker(), ConcurrencyLimit(), RateLimit()
+    holding = Holding([rate, concurrency, breaker])
+    guards = [holding, breaker, Idempotency(), concurrency, rate, Unique(), Backpressure()]
     from_dramatiq = [AgeLimit(), TimeLimit(), ShutdownNotifications(), Callbacks(), Pipelines(), Retries()]
     return [*observers, *fences, *guards, *from_dramatiq, Results(backend=RedisResults(broker))]

@@ -32,5 +32,10 @@ class Expiry(Middleware):
             "expired", f"The job is {format_duration(age)} old, and max_age is {format_duration(limit)}."
         )
 
+    def deadline(self, job: Job) -> float | None:
+        """When it expires, in seconds since the epoch."""
+        limit = self._limit(job)
+        return max((job.message_timestamp + limit) / 1000, 1) if limit else None
+
     def _limit(self, job: Job) -> Any:
         return job.options.get("max_age") or (job.actor and job.actor.options.get("max_age", self._default))

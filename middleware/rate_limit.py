@@ -13,16 +13,16 @@ from typing import Any
 from jobs.core.durations import MAX_DELAY
 from jobs.core.job import Job
 from jobs.core.keys import KeySpec
+from jobs.core.limits import RATE
 from jobs.core.options import check_count
 from jobs.core.outcomes import Defer, Outcome
 from jobs.core.rates import Pace, parse_rate
 from jobs.middleware.scopes import LimitGuard, check_name
 from jobs.redis import throttled
 
-_TURN = "rate_turn"
-_SLACK_MS = (
-    25  # With the step of delays: how much later than its turn a job may come back, and not hold up the next.
-)
+_TURN, _TURN_AT = "rate_turn", "rate_turn_at"  # A turn, and the rate at which it was given.
+# With the step of delays: how much later than its turn a job may come back, and not hold up the next.
+_SLACK_MS = 25
 _STRICT_FROM_MS = 2_000  # Between turns this far apart, waiting out the lateness costs little.
 _NOW_MS = 5  # A turn this near is not worth a trip through the broker.
 
@@ -89,13 +89,24 @@ class Rate:
 
 
 class RateLimit(LimitGuard[Rate]):
-    actor_options = {"rate_limit"}
+    kind = RATE
+    settable = True
 
     def read(self, given: Any) -> Rate:
         return given if isinstance(given, Rate) else Rate(given)
 
+    def describe(self, limit: Rate) -> str:
+        return limit.rate
+
+    def changed(self, declared: Rate | None, value: str) -> Rate:
+        return Rate(value, burst=declared.burst if declared else 1)
+
     def admit(self, job: Job) -> Outcome | None:
-        store, (rate, scope) = self.broker.store, self._limits[job.actor_name]
+        if (rate := self.limit_of(job)) is None:
+            return None
+        if job.options.pop(_TURN_AT, rate.rate) != rate.rate:
+            job.options.pop(_TURN, None)
+        store, scope = self.broker.store, self.scope(job.actor_name)
         name = scope.redis_key(store, scope.key(job))
         keys = [name, store.key("starts", name.partition(":")[2])]
         answer = throttled.ask(self.broker, _TAKE_TURN, job, keys, *rate._terms, *_reservation(job))
@@ -103,7 +114,7 @@ class RateLimit(LimitGuard[Rate]):
             job.options.pop(_TURN, None)
             return None
         seconds, turn, tries = answer
-        job.options[_TURN] = [float(turn), tries]
+        job.options[_TURN], job.options[_TURN_AT] = [float(turn), tries], rate.rate
         return Defer(max(float(seconds), 0.001), "rate_limit")
 
 

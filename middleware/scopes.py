@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import dramatiq
 
@@ -11,6 +11,7 @@ from jobs.client.hooks import Middleware
 from jobs.core.errors import ConfigError
 from jobs.core.job import Job
 from jobs.core.keys import Key, KeySpec
+from jobs.core.limits import stored_key
 from jobs.redis.store import Store
 
 _LONGEST_KEY = 200
@@ -46,10 +47,13 @@ class Shareable(Protocol):
 class Scope:
     """What one limit covers: an actor, or all that share a name, split by `per`."""
 
-    def __init__(self, option: str, limit: Shareable, actor: dramatiq.Actor[Any, Any]) -> None:
-        self.owner = limit.name or owner_of(actor)
-        self._kind = f"{option}-shared" if limit.name else option
-        self._per = None if limit.per is None else key_of(limit.per, actor, f"{option}'s per")
+    def __init__(
+        self, kind: str, actor: dramatiq.Actor[Any, Any], name: str | None, per: KeySpec | None
+    ) -> None:
+        self.owner = name or owner_of(actor)
+        self.keyed = per is not None
+        self._kind = f"{kind}-shared" if name else kind
+        self._per = None if per is None else key_of(per, actor, f"{kind}'s per")
 
     def key(self, job: Job) -> str:
         return self._per(*job.arguments) if self._per else ""
@@ -58,34 +62,89 @@ class Scope:
         return store.key(self._kind, short_name(self.owner, key))
 
 
+class _LineScope(Scope):
+    """The scope of a limit that only exists at run time. It goes by the key under which a job is held."""
+
+    def key(self, job: Job) -> str:
+        return job.held.key if job.held else ""
+
+
 L = TypeVar("L", bound=Shareable)
 
 
 class LimitGuard(Middleware, Generic[L]):
     """A guard whose one option is a limit. Actors that share a limit's name must agree on its terms."""
 
+    kind: ClassVar[str]  # The option's name.
+    settable: ClassVar[bool] = False
+
     def __init__(self) -> None:
-        self._limits: dict[str, tuple[L, Scope]] = {}
+        self._limits: dict[str, L] = {}
+        self._scopes: dict[str, Scope] = {}
+
+    @property
+    def actor_options(self) -> set[str]:
+        return {self.kind}
 
     def read(self, given: Any) -> L:
         raise NotImplementedError
 
+    def describe(self, limit: L) -> str:
+        """Its value, as it would be set at run time."""
+        return "set"
+
+    def changed(self, declared: L | None, value: str) -> L:
+        """The limit that a value set at run time makes."""
+        raise NotImplementedError
+
+    def declared(self, actor_name: str) -> str | None:
+        return self.describe(self._limits[actor_name]) if actor_name in self._limits else None
+
+    def scope(self, actor_name: str) -> Scope:
+        return self._scopes[actor_name]
+
+    def allow(self, actor: dramatiq.Actor[Any, Any], name: str) -> None:
+        """Let an actor that declares no such limit be given one at run time, under `name`."""
+        self._scopes[actor.actor_name] = _LineScope(self.kind, actor, name, None)
+
+    def covering(self, job: Job) -> tuple[str, str, str]:
+        """The kind, name and key of a job's limit, as the database has them."""
+        scope = self._scopes[job.actor_name]
+        return self.kind, scope.owner, stored_key(scope.key(job))
+
+    def limit_of(self, job: Job) -> L | None:
+        """The limit in force: the one set at run time, or else the declared one."""
+        declared = self._limits.get(job.actor_name)
+        value = self.broker.limits.get(*self.covering(job)) if self._is_set(job) else None
+        return declared if value is None else self.changed(declared, value)
+
+    def applies_to(self, actor: dramatiq.Actor[Any, Any]) -> bool:
+        return actor.actor_name in (self._scopes if self.broker.settings.database_url else self._limits)
+
+    def wants(self, job: Job) -> bool:
+        return job.actor_name in self._limits or (job.held is not None and self._is_set(job))
+
     def after_declare_actor(self, broker: dramatiq.Broker, actor: dramatiq.Actor[Any, Any]) -> None:
-        (option,), name = self.actor_options, actor.actor_name
-        if (given := actor.options.get(option)) is None:
+        name = actor.actor_name
+        self._limits.pop(name, None)
+        self._scopes.pop(name, None)
+        if (given := actor.options.get(self.kind)) is None:
             return
         try:
             limit = self.read(given)
         except ConfigError as error:
             raise ConfigError(f"{name}: {error}") from None
-        for other_name, (other, _) in self._limits.items():
-            shared = limit.name is not None and other.name == limit.name and other_name != name
+        for other_name, other in self._limits.items():
+            shared = limit.name is not None and other.name == limit.name
             if shared and (other._terms != limit._terms or (other.per is None) != (limit.per is None)):
                 raise ConfigError(
                     f"{name} and {other_name} share the name {limit.name!r}, but one has {limit!r} and "
                     f"the other {other!r}. Make them equal, or use two names."
                 )
-        self._limits[name] = limit, Scope(option, limit, actor)
+        self._scopes[name], self._limits[name] = Scope(self.kind, actor, limit.name, limit.per), limit
+
+    def _is_set(self, job: Job) -> bool:
+        return self.broker.limits.has(self.kind, self._scopes[job.actor_name].owner)
 
 
 def check_name(name: object) -> None:

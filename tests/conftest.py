@@ -130,6 +130,38 @@ def postgres_url(shared_postgres):
     shared_postgres.drop_database(url)
 
 
+@contextmanager
+def new_database(request, tmp_path_factory):
+    if request.param == "sqlite":
+        yield f"sqlite:///{tmp_path_factory.mktemp('sqlite')}/jobs.db"
+    else:
+        server = request.getfixturevalue("shared_postgres")
+        yield (url := server.create_database())
+        server.drop_database(url)
+
+
+@pytest.fixture(params=["postgresql", "sqlite"])
+def database_url(request, tmp_path_factory):
+    with new_database(request, tmp_path_factory) as url:
+        yield url
+
+
+@pytest.fixture
+def database_app(database_url, app):
+    app.env["JOBS_DATABASE_URL"] = database_url
+    return app
+
+
+@pytest.fixture(scope="module", params=["postgresql", "sqlite"])
+def module_database_app(request, tmp_path_factory, shared_rabbitmq, redis_url):
+    with (
+        new_database(request, tmp_path_factory) as url,
+        shared_app("module", tmp_path_factory, shared_rabbitmq, redis_url) as app,
+    ):
+        app.env["JOBS_DATABASE_URL"] = url
+        yield app
+
+
 @pytest.fixture
 def own_rabbitmq(tmp_path_factory):
     server = RabbitMQ(tmp_path_factory.mktemp("own-rabbitmq")).start()

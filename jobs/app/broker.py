@@ -7,7 +7,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import dramatiq
 from dramatiq.middleware import AgeLimit, MiddlewareError, Retries, ShutdownNotifications, TimeLimit
@@ -24,6 +25,7 @@ from jobs.core.counters import Counters
 from jobs.core.durations import check_delay, parse_millis
 from jobs.core.errors import ConfigError, Error, InvalidJob
 from jobs.core.job import message_of
+from jobs.core.limits import Limits
 from jobs.core.options import FIELDS, as_stored, field_of, read_aliases
 from jobs.core.queues import (
     BROADCAST,
@@ -41,6 +43,9 @@ from jobs.core.text import suggest
 from jobs.execution import overflow
 from jobs.middleware.defaults import defaults
 from jobs.redis.store import Store
+
+if TYPE_CHECKING:
+    from jobs.database.engine import Database
 
 log = logging.getLogger("jobs")
 
@@ -72,12 +77,32 @@ class Servers:
     def real(cls, settings: Settings) -> Servers:
         return cls(settings, backends.connect(settings), Store(settings.redis_url, settings.namespace))
 
+    @cached_property
+    def database(self) -> Database:
+        if not self.settings.database_url:
+            raise ConfigError(
+                "This needs a database. Set JOBS_DATABASE_URL to postgresql://... or sqlite:///PATH."
+            )
+        try:
+            from jobs.database.engine import Database
+
+            return Database(self.settings.database_url, self.settings.namespace, self.clock)
+        except ImportError as error:
+            raise ConfigError(f"database_url needs the extra jobs[database]: {error}.") from error
+
+    def close(self) -> None:
+        self.backend.close()
+        self.store.close()
+        if "database" in vars(self):
+            self.database.close()
+
 
 class Broker(dramatiq.Broker):
     queues: dict[str, WorkQueue]
 
     def __init__(self) -> None:
         self.counters = Counters()
+        self.limits = Limits()  # A worker keeps them up to date.
         self.configured = False
         self.revision = 0  # Rises whenever the middleware changes.
         self.make_servers: Callable[[Settings], Servers] = Servers.real  # The test kit puts its own here.
@@ -118,6 +143,11 @@ class Broker(dramatiq.Broker):
     def store(self) -> Store:
         return self.servers.store
 
+    @property
+    def database(self) -> Database:
+        """Raises ConfigError if there is none."""
+        return self.servers.database
+
     def clock(self) -> float:
         """Seconds since the epoch."""
         return self.servers.clock()
@@ -154,8 +184,7 @@ class Broker(dramatiq.Broker):
     def close(self) -> None:
         """Close the connections. The next use opens new ones."""
         if (servers := self.use(None)) is not None:
-            servers.backend.close()
-            servers.store.close()
+            servers.close()
 
     def add_middleware(self, middleware: dramatiq.Middleware, **place: Any) -> None:
         if not isinstance(middleware, dramatiq.Middleware):

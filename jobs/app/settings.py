@@ -12,6 +12,7 @@ from jobs.core.errors import ConfigError
 from jobs.core.settings import Settings
 from jobs.core.spelling import CELERY_SETTINGS, advice, misspelt
 from jobs.core.tls import read_tls_files
+from jobs.database import urls as database_urls
 from jobs.redis import urls as redis_urls
 
 DEFAULTS = {
@@ -21,6 +22,7 @@ DEFAULTS = {
     "broker_key_file": "",
     "redis_url": "redis://127.0.0.1:6379/0",
     **dict.fromkeys(redis_urls.TLS_FILES, ""),
+    "database_url": "",
     "namespace": "jobs",
     "actor_names": "function",
     "send_timeout": "10s",
@@ -55,6 +57,7 @@ def read_settings(given: Mapping[str, object]) -> Settings:
         broker_urls=backends.read_urls(get("broker_url")),
         broker_tls=read_tls_files("broker", get),
         redis_url=redis_urls.read(get("redis_url"), {name: get(name) for name in redis_urls.TLS_FILES}),
+        database_url=database_urls.read(get("database_url")),
         namespace=_namespace(get("namespace")),
         send_timeout=seconds("send_timeout"),
         dead_retention=seconds("dead_retention"),

@@ -6,17 +6,23 @@ import click
 
 from jobs.app import loader
 from jobs.core.queues import Broadcast
+from jobs.middleware.holding import Holding
 
 
 @click.command("declare")
 @click.argument("modules", nargs=-1, metavar="MODULE...")
 @click.option("--repartition", is_flag=True, help="Apply a new number of partitions to empty, unused queues.")
 def command(modules: tuple[str, ...], repartition: bool) -> None:
-    """Create the queues and subscriptions that these modules need, and all that delays need."""
+    """Create the queues and subscriptions that these modules need, all that delays need, and the database's tables."""
     broker = loader.load(modules)
     queues = [queue for queue in broker.served() if not isinstance(queue, Broadcast)]
+    holding: Holding = broker.find(Holding)
+    holding.queues_among(queues)
     broker.backend.provision(queues, repartition=repartition)
     for queue in queues:
         click.echo(
             f"Declared {queue.name}" + (f", with {queue.partitions} partitions" if queue.partitions else "")
         )
+    if broker.settings.database_url:
+        holding.declare_limits()
+        click.echo(f"Declared the tables in the database at {broker.database.address}")

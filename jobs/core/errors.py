@@ -46,7 +46,11 @@ class RedisUnavailable(Error):
     """Redis could not be reached, or takes no writes now."""
 
 
-OUTAGES = (RedisUnavailable, BrokerUnavailable, SendTimeout)
+class DatabaseUnavailable(Error):
+    """The database could not be reached, or takes no work now."""
+
+
+OUTAGES = (DatabaseUnavailable, RedisUnavailable, BrokerUnavailable, SendTimeout)
 
 for _kind in (Error, *Error.__subclasses__()):
     _kind.__module__ = "jobs.errors"  # Tracebacks, spans and stored task results name them so.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import dramatiq
 from dramatiq.middleware import CurrentMessage
 
+from jobs.core import retry_state
 from jobs.core.dead_letter import MAX_ERROR, id_for
 from jobs.core.errors import Error
 from jobs.core.text import describe, shorten
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from jobs.core.queues import WorkQueue
     from jobs.execution.ordering import OrderedJobs
     from jobs.execution.plans import Plan
+    from jobs.worker.held.delivery import HeldDelivery
 
 
 class Job(dramatiq.MessageProxy):
@@ -36,7 +38,10 @@ class Job(dramatiq.MessageProxy):
 
     guards: Sequence[Middleware] = ()
     plain = False  # It has no guards and no hooks, so nothing around its function blocks.
-    ordering: OrderedJobs | None = None  # Keeps it unacked while it waits, as a copy would break the order.
+    held: HeldDelivery | None = None  # Its delivery, if it came from the database.
+    ordering: OrderedJobs | HeldDelivery | None = (
+        None  # Keeps it while it waits, as a copy would break the order.
+    )
     context: Context | None = None  # Its own, if its steps run on several threads.
     sent_as = ""  # The alias by which its sender knew the actor.
     round_size = 0  # If it is quarantined and has its turn: how many jobs run in its process.
@@ -87,6 +92,10 @@ class Job(dramatiq.MessageProxy):
         """The same for every delivery of this job, also if it came with no id, and for no other group's."""
         body = self.delivery.body
         return f"{self.queue.name}:{self.id if self.id.encode() in body else id_for(body)}"
+
+    def pack_retry_state(self) -> str:
+        original = self.queue.decode(self.delivery.body, {})
+        return retry_state.pack(self.message, original.options if original else {})
 
     def error_text(self, outcome: Outcome) -> str:
         own = "" if self.error is None else describe(self.error)

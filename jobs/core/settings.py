@@ -23,6 +23,7 @@ class Settings:
     unknown_actor_wait: float
     longest_hold: float
     on_dead: str = ""
+    database_url: str = field(default="", repr=False)
 
 
 def address(url: str) -> str:

@@ -14,7 +14,7 @@ from dramatiq import Retry
 from jobs.backends.outgoing import Outgoing, OutgoingJob, OutgoingLetter
 from jobs.client.hooks import overrides
 from jobs.client.sender import Send
-from jobs.core import dead_letter, retry_state
+from jobs.core import dead_letter
 from jobs.core.background import Later
 from jobs.core.counters import UNKNOWN_ACTOR
 from jobs.core.durations import format_duration
@@ -213,8 +213,7 @@ class Completion:
 
     def _retry_state(self, job: Job, after: float) -> str:
         job.options["eta"] = int((self._broker.clock() + after) * 1000)
-        original = job.queue.decode(job.delivery.body, {})
-        return retry_state.pack(job.message, original.options if original else {})
+        return job.pack_retry_state()
 
     def _retry(self, job: Job, outcome: Again | Defer) -> OutgoingJob:
         # It came unordered, and goes back so, unless the point is to take it to its partition.

@@ -130,7 +130,7 @@ class Executor:
                 return job.verdict or _ask_guards(job) or self._await_actor(job)
             job.arguments = arguments_of(job.actor, job.message, partial=bool(job.plan.before))
             # A delay in the broker is timed by its clock. Whatever came another way is checked by ours.
-            if "eta" in job.options and job.ordering is None and not job.delivery.delayed:
+            if "eta" in job.options and (job.ordering is None or job.held) and not job.delivery.delayed:
                 early = job.options["eta"] / 1000 - self.broker.clock()
                 if early > 0:
                     return Defer(early, "early")

@@ -12,6 +12,10 @@ from jobs.core.job import Job
 from jobs.execution.executor import Executor
 
 
+def order_key_of(job: Job) -> str:
+    return "" if job.queue.partitions == 1 else job.options.get("order_key", job.delivery.key)
+
+
 class OrderedJobs:
     """Each key has a line, whose first job is either started or held. Any thread may call it."""
 
@@ -103,9 +107,7 @@ class OrderedJobs:
             self.closing = self._paused = False
 
     def _key(self, job: Job) -> object:
-        if not self._ordered:
-            return job
-        return "" if job.queue.partitions == 1 else job.options.get("order_key", job.delivery.key)
+        return order_key_of(job) if self._ordered else job
 
     def _resume(self, held: Job) -> None:
         with self._lock:

@@ -13,7 +13,7 @@ import dramatiq
 from jobs.app.runtime import get_broker
 from jobs.core.errors import Error, InvalidJob
 from jobs.core.queues import check_queue_name
-from jobs.inspection import snapshots
+from jobs.inspection import limits, snapshots
 from jobs.inspection.depths import find_queue
 from jobs.middleware.backpressure import Backpressure
 from jobs.redis import controls, tracks
@@ -41,10 +41,10 @@ class Lag:
 def lag(queue: str = "default") -> Lag:
     """How far behind a queue's workers are. Raises BrokerUnavailable."""
     (status,) = snapshots.take(get_broker(), [check_queue_name(queue)]).queues
-    limits = get_broker().find(Backpressure).limits(queue)
+    bounds = get_broker().find(Backpressure).limits(queue)
     credits = None
-    if limits is not None and limits.max_length is not None:
-        credits = max(limits.max_length - status.ready - (status.throttled or 0), 0)
+    if bounds is not None and bounds.max_length is not None:
+        credits = max(bounds.max_length - status.ready - (status.throttled or 0), 0)
     return Lag(status.ready, status.running, status.throttled, status.wait, credits)
 
 
@@ -58,6 +58,11 @@ def cancel(message_id: str | UUID | dramatiq.Message[Any]) -> None:
     store, message_id = get_broker().store, id_of(message_id)
     controls.add_cancel(store, message_id)
     tracks.write(store, message_id, over=tracks.WAITING, state="cancelled")
+    if get_broker().settings.database_url:
+        database = get_broker().database
+        from jobs.database import lines
+
+        lines.cancel(database, message_id)
 
 
 def cancel_and_report(message_id: str, attempt: int | None = None) -> str:
@@ -99,8 +104,14 @@ def _soon(condition: Callable[[], object], seconds: float = _CANCEL_WAIT) -> boo
     return True
 
 
-def pause(queue: str) -> None:
-    """Have every worker stop starting a queue's jobs. It returns when they have, or after three seconds."""
+def pause(queue: str, *, key: object = None) -> None:
+    """Have every worker stop starting a queue's jobs. It returns when they have, or after three seconds.
+
+    With a `key`, only that key's jobs stop, within a second, and wait in the database.
+    """
+    if key is not None:
+        limits.set_paused(queue, key, True)
+        return
     broker = get_broker()
     name = find_queue(broker, queue)
     controls.set_paused(broker.store, name, True)
@@ -110,8 +121,11 @@ def pause(queue: str) -> None:
     )
 
 
-def resume(queue: str) -> None:
-    """Let a paused queue run again."""
+def resume(queue: str, *, key: object = None) -> None:
+    """Let a paused queue, or a paused key of it, run again."""
+    if key is not None:
+        limits.set_paused(queue, key, False)
+        return
     broker, name = get_broker(), queue.strip()
     if name not in controls.paused_queues(broker.store):
         name = find_queue(broker, name)

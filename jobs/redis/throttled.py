@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # `hold` takes the wait in milliseconds, and gives it back in seconds. Delays are rounded up to `step`.
 HOLD = f"""{CLOCK}
 local function hold(reason, wait)
+  if ARGV[1] == '' then return text(wait / 1000) end
   local name = ARGV[1] .. ':' .. reason
   local held = KEYS[1] .. ':' .. name
   local span = math.ceil(wait / step) * step
@@ -52,7 +53,8 @@ def index(store: Store) -> str:
 def ask(broker: Broker, script: str, job: Job, keys: Sequence[str], *args: str | float) -> Any:
     """Run a script that begins with HOLD. Its own keys start at KEYS[2], and its own arguments at ARGV[3]."""
     store, step = broker.store, broker.backend.delay_step
-    return store.run(_with_step(script, step), [index(store), *keys], job.queue.name, job.id, *args)
+    queue = "" if job.held else job.queue.name  # The database counts its own.
+    return store.run(_with_step(script, step), [index(store), *keys], queue, job.id, *args)
 
 
 @cache

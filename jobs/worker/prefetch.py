@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from jobs.backends.base import Source
 from jobs.core import background
@@ -16,6 +17,9 @@ from jobs.worker.budget import Budget
 from jobs.worker.pools import Pool
 from jobs.worker.quarantine import Quarantine
 from jobs.worker.windows import AdaptiveWindow, FixedWindow, Window
+
+if TYPE_CHECKING:
+    from jobs.worker.held.mover import Mover
 
 _TICK = 0.05
 _LONGEST_WAIT = 1.0  # A job that has not started by then goes back, for another worker.
@@ -49,11 +53,12 @@ class Prefetch:
         self.stopping = False
         self.ticked = time.monotonic()
         self.windows: list[Window] = []
+        self.mover: Mover | None = None
         self._backend, self._executor = executor.broker.backend, executor
         self._threads, self._tasks, self._quarantine = threads, tasks, quarantine
         self._paces = {pool: _Pace(pool) for pool in (threads, tasks)}
         self._plain: list[AdaptiveWindow] = []
-        self._held: list[FixedWindow] = []
+        self._fixed: list[FixedWindow] = []
         # Each has its own, so that ordered jobs that wait for a retry leave room for the others.
         self._plain_budget = Budget(_PLAIN_BYTES, self._plain_jobs)
         self._ordered_budget = Budget(_ORDERED_BYTES, self._ordered_jobs)
@@ -79,16 +84,24 @@ class Prefetch:
     def pool_of(self, job: Job) -> Pool:
         return self._tasks if job.plan.is_async else self._threads
 
+    def duration(self, pool: Pool) -> float:
+        return self._paces[pool].duration
+
     def _add(self, queue: WorkQueue, source: Source) -> None:
         window: Window
         if source.kind in ("main", "urgent"):
             self._plain.append(window := AdaptiveWindow(queue, source, self._executor, self._threads))
+            window.move_with(self.mover)
         else:
-            self._held.append(window := FixedWindow(queue, source, self._executor, self._threads))
-            window.ordering = OrderedJobs(
-                self._executor, self._start, background.later, ordered=source.kind == "ordered"
-            )
-        window.start = self._start
+            self._fixed.append(window := FixedWindow(queue, source, self._executor, self._threads))
+            ordered, start = source.kind == "ordered", self.start_job
+            if (
+                ordered and self.mover is not None
+            ):  # They only pass through, and keep their order in the database.
+                window.ordering = OrderedJobs(self._executor, self.mover.put, background.later, ordered=False)
+            else:
+                window.ordering = OrderedJobs(self._executor, start, background.later, ordered=ordered)
+        window.start = self.start_job
         window.budget = self._ordered_budget if isinstance(window, FixedWindow) else self._plain_budget
         self.windows.append(window)
 
@@ -96,13 +109,14 @@ class Prefetch:
         """Those that wait to start or to be completed. The stalled ones have a bound of their own."""
         completion = self._executor.completion
         held = [*self._threads.waiting.copy(), *self._tasks.waiting.copy(), *completion.pending.copy()]
-        return [job for job in held if job.ordering is None and job not in completion.stalls.jobs]
+        held += self.mover.jobs.copy() if self.mover else ()
+        return [job for job in held if not (job.ordering or job.held or job in completion.stalls.jobs)]
 
     def _ordered_jobs(self) -> list[Job]:
-        held = [job for window in self._held for job in window.ordering.jobs()]
+        held = [job for window in self._fixed for job in window.ordering.jobs()]
         return [job for job in held if job not in self.pool_of(job).running]
 
-    def _start(self, job: Job) -> Pool:
+    def start_job(self, job: Job) -> Pool:
         pool = self.pool_of(job)
         if "quarantined" in job.options and job.actor is not None:
             self._quarantine.waiting[job] = None
@@ -117,10 +131,10 @@ class Prefetch:
         for pace in self._paces.values():
             pace.measure()
         self._steer()
-        share = _ORDERED_BYTES / max(sum(bool(window.consumer.window) for window in self._held), 1)
-        for window in self._held:
+        share = _ORDERED_BYTES / max(sum(bool(window.consumer.window) for window in self._fixed), 1)
+        for window in self._fixed:
             mine = window.source.partition in (None, *self.owned.get(window.queue.name, ()))
-            window.steer(not self._is_stopped(window), mine, share, self._take_back_held)
+            window.steer(not self._is_stopped(window), mine, share, self._take_back_ordered)
 
     def _steer(self) -> None:
         self._woken, now = False, time.monotonic()
@@ -132,9 +146,12 @@ class Prefetch:
 
     def _steer_pool(self, now: float, pool: Pool, pace: _Pace) -> None:
         windows = [window for window in self._plain if window.pool is pool]
-        waiting = [job for job in list(pool.waiting) if job.ordering is None]
-        # Ordered jobs never give way, so beside a backlog of them a plain job must keep its place in line.
-        crowded = not pool.closed and any(job.ordering for job in list(pool.waiting))
+        waiting = [job for job in list(pool.waiting) if not (job.ordering or job.held)]
+        # Ordered and held jobs never give way, so beside a backlog of them a plain job must keep its place in line.
+        crowded = any(job.ordering for job in list(pool.waiting))
+        crowded = not pool.closed and (
+            crowded or any(job.held for job in (*pool.running.copy(), *pool.waiting.copy()))
+        )
         if waiting and not crowded and (pool.closed or now - waiting[0].received > _LONGEST_WAIT):
             pace.stalled = True
             pace.duration = max(pace.duration, (now - waiting[0].received) * pool.size / len(waiting))
@@ -143,8 +160,10 @@ class Prefetch:
             random.shuffle(self._plain)  # No queue is always the last to be asked.
         full = self._plain_budget.exceeds(0.9)
         for window in windows:
-            if pace.stalled or full or self._is_stopped(window):
+            if (pace.stalled and not window.is_moving) or full or self._is_stopped(window):
                 window.stop()
+            elif pace.stalled:
+                window.steer(now, pace.duration, 1)
         if pace.stalled or self.stopping or self.paused:
             self._hand_back(pool, waiting, pace.stalled)
         if pace.stalled:
@@ -174,7 +193,7 @@ class Prefetch:
             if unwanted and (job.queue not in open_queues or not job.delivery.live) and pool.take_back(job):
                 job.delivery.release()
 
-    def _take_back_held(self, ordering: OrderedJobs) -> None:
+    def _take_back_ordered(self, ordering: OrderedJobs) -> None:
         for pool in self._paces:
             for job in list(pool.waiting):
                 if job.ordering is ordering and pool.take_back(job):

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import wait
 from functools import partial
+from typing import TYPE_CHECKING
 
 import psutil
 from dramatiq.middleware import Shutdown
@@ -30,6 +31,7 @@ from jobs.execution.executor import Executor
 from jobs.execution.plans import Plan
 from jobs.inspection import snapshots
 from jobs.inspection.trends import SPACING
+from jobs.middleware.holding import Holding
 from jobs.middleware.poison import PoisonFence
 from jobs.redis import leases
 from jobs.worker import assignment
@@ -43,6 +45,9 @@ from jobs.worker.quarantine import Quarantine
 from jobs.worker.recycling import Recycler
 from jobs.worker.timeouts import CUT_SHORT, Timeouts
 from jobs.workflows.aggregators import Aggregator
+
+if TYPE_CHECKING:
+    from jobs.worker.held.dispatcher import Dispatcher
 
 log = logging.getLogger("jobs.worker")
 _TICK = 0.05
@@ -87,6 +92,7 @@ class Worker:
         self._prefetch = Prefetch(executor, *self._pools, self._quarantine)
         self._timeouts = Timeouts(self._pools, self._completion, self._give_up)
         self._assignment = assignment.Assignment(broker, self.id, self.queues)
+        self._dispatcher = self._prepare_holding(executor)
         broker.store.batch_scripts()
 
     def pause(self, queue: str | None = None) -> None:
@@ -137,6 +143,7 @@ class Worker:
             held[window.queue.name] += window.consumer.held
         for counts in counters:
             finished[counts.queue] += sum(counts.run)
+        held.update(self._dispatcher.gates.counts.copy() if self._dispatcher else ())
         names, oldest = [queue.name for queue in self.queues], sorted(running, key=lambda job: job.started)
         suspects = [*self._quarantine.waiting.copy(), *(job for job in running if job.round_size)]
         worker = status.Worker(
@@ -164,6 +171,24 @@ class Worker:
             alarm=self._backend.alarm,
         )
         return Report(worker, counters, time.monotonic() - self._prefetch.ticked < 10, time.process_time())
+
+    def _prepare_holding(self, executor: Executor) -> Dispatcher | None:
+        """A process whose jobs are all plain never touches the database."""
+        if not (queues := self.broker.find(Holding).queues_among(self.queues)):
+            return None
+        database = self.broker.database  # It says so if the extra is missing.
+        from jobs.worker.held import dispatcher, mover
+
+        made = dispatcher.Dispatcher(
+            executor,
+            database,
+            self._prefetch,
+            queues,
+            self._threads,
+            lambda name: self._tell(News(taker=name)),
+        )
+        self._prefetch.mover = mover.Mover(executor, made.nudge)
+        return made
 
     def _declare(self) -> bool:
         """Wait for the broker, which may be starting beside us."""
@@ -193,6 +218,8 @@ class Worker:
         Recycler(options, self._process, self.retire).watch(self._pools)
         self._backend.loop.soon(lambda: broker.emit_after("consumer_thread_boot", threading.current_thread()))
         self._prefetch.start(self.queues)
+        if self._dispatcher is not None:
+            self._dispatcher.start()
         self._start_chores()
 
     def _forks(self) -> list[str]:
@@ -277,8 +304,11 @@ class Worker:
         self._threads.stop()
         self._timeouts.complete_stuck()
         deadline = time.monotonic() + 3
-        while self._completion.pending and time.monotonic() < deadline:
+        moving = self._prefetch.mover.jobs if self._prefetch.mover else ()
+        while (self._completion.pending or moving) and time.monotonic() < deadline:
             time.sleep(0.005)
+        if self._dispatcher is not None:
+            self._dispatcher.stop()
         for chore in self._chores:
             chore.stop()
         self._assignment.leave()

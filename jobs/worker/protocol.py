@@ -59,5 +59,6 @@ class News(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     has_suspects: bool = False  # It wants a successor, so that it can turn to its quarantined jobs.
     claimed: Claim | None = None
     dropped: Claim | None = None
+    taker: str = ""  # Its name in the database, whose held jobs the parent gives back if it dies.
     ended: bool = False  # Its exit is no crash, whatever the status.
     failure: str = ""

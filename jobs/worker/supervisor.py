@@ -49,7 +49,7 @@ class Child:
         self.report: Report | None = None
         self.heard = self.born = time.monotonic()
         self.ready = self.retiring = self.has_suspects = self.ended = self.killed = False
-        self.failure = ""
+        self.failure = self.taker = ""
         self.silent_ticks = 0
         self.claims: set[Claim] = set()
         self.inquest: Future[None] | None = None  # If it is frozen. It is killed once its jobs are marked.
@@ -203,6 +203,7 @@ class Supervisor:
             self.settings = news.settings or self.settings
             child.has_suspects |= news.has_suspects
             child.ended |= news.ended
+            child.taker = news.taker or child.taker
             if news.claimed is not None:
                 child.claims.add(news.claimed)
             if news.dropped is not None:
@@ -243,6 +244,8 @@ class Supervisor:
         accused = [job] if not child.ended and (job := child.board.on_loop()) else []
         if accused or child.claims:
             self._hold_inquest(accused, claims=child.claims)
+        if child.taker and not child.ended and self.settings is not None:
+            background.later(0, partial(_give_back_held_jobs, self.settings, child.taker))
         if not (self.stopping or child.retiring or child.fork):
             self._plan_restart(child)
         elif child.retiring and not child.replaced:
@@ -298,6 +301,14 @@ class Supervisor:
         return background.start(
             "inquest", partial(background.attempt, "inquest", partial(record, self.settings))
         )
+
+
+def _give_back_held_jobs(settings: Settings, taker: str) -> None:
+    """They would come back by themselves, but only when its lease ends."""
+    from jobs.database import engine, takers
+
+    with closing(engine.Database(settings.database_url, settings.namespace)) as database:
+        takers.leave(database, taker)
 
 
 def restart_pause(quick_deaths: int, failed_starts: int) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from jobs.backends.base import Delivery, Source
 from jobs.core.job import Job
@@ -13,6 +14,9 @@ from jobs.execution.executor import Executor
 from jobs.execution.ordering import OrderedJobs
 from jobs.worker.budget import Budget
 from jobs.worker.pools import Pool
+
+if TYPE_CHECKING:
+    from jobs.worker.held.mover import Mover
 
 WIDEST = 1_000
 _LOOKAHEAD = 0.1  # Seconds of work to have at hand.
@@ -54,7 +58,7 @@ class Window:
             self._accept(job)
 
     def _accept(self, job: Job) -> None:
-        self.pool = self.start(job)
+        raise NotImplementedError
 
     def _refuse(self, delivery: Delivery) -> bool:
         """Turn it away if there is no room. A window counts jobs, and these may be larger than the last were."""
@@ -68,6 +72,16 @@ class AdaptiveWindow(Window):
     _received_then = 0
     _received_last = 0
     _worked = -math.inf
+    _mover: Mover | None = None
+    _plain_share = 1.0  # Of the latest jobs, those that needed a thread and did not go to the database.
+
+    @property
+    def is_moving(self) -> bool:
+        return self._plain_share < 0.05
+
+    def move_with(self, mover: Mover | None) -> None:
+        if mover is not None and (held := [mover.wants(actor) for actor in self.queue.actors]).count(True):
+            self._mover, self._plain_share = mover, float(not all(held))
 
     def has_work(self, now: float) -> bool:
         """Within the last second. A glance would flicker, and each new window sends some jobs round again."""
@@ -82,13 +96,17 @@ class AdaptiveWindow(Window):
         wanted = window_for(pool.size, duration, self._size, sharing)
         if duration > 1:  # Whatever finds no free slot is better off with another worker.
             wanted = min(wanted, max(pool.free, 1))
+        if self._mover is not None:
+            widest = min(WIDEST, _MOST_BYTES / max(self._size, 1))
+            wanted = max(wanted, int(min(wanted / max(self._plain_share, 1 / WIDEST), widest)))
         if not self.received:
             wanted = min(wanted, _FIRST_WINDOW)
         starved = pool.free > 0 and consumer.held < _MOST_HELD and consumer.full
         starved = starved and not self.budget.exceeds(0.125)  # More would only wait to be completed too.
         # Quick jobs are acked before a tick sees them, so a whole window used up also counts as busy.
         busy = consumer.held > 0 or self.received - self._received_then >= consumer.window
-        too_narrow = wanted >= 2 * consumer.window and busy and pool.free + len(pool.waiting) > 0
+        usable = pool.free + len(pool.waiting) > 0 or self._plain_share < 0.5
+        too_narrow = wanted >= 2 * consumer.window and busy and usable
         too_wide = consumer.window >= 2 * max(wanted, pool.size) and now - self._changed > 1
         if not consumer.window or starved or too_wide or (too_narrow and now - self._changed > 0.1):
             self._changed, self._received_then = now, self.received
@@ -96,6 +114,15 @@ class AdaptiveWindow(Window):
 
     def stop(self) -> None:
         self.consumer.take(0)
+
+    def _accept(self, job: Job) -> None:
+        if self._mover is not None:
+            moved = self._mover.wants(job.actor)
+            self._plain_share += (1 - moved - self._plain_share) / 32
+            if moved:
+                self._mover.put(job)
+                return
+        self.pool = self.start(job)
 
     def _refuse(self, delivery: Delivery) -> bool:
         if full := self.budget.exceeds(1):

@@ -84,6 +84,7 @@ class App:
             "broker_url": self.env["JOBS_BROKER_URL"],
             "redis_url": self.env["JOBS_REDIS_URL"],
             "namespace": self.env["JOBS_NAMESPACE"],
+            "database_url": self.env.get("JOBS_DATABASE_URL"),
         }
         return jobs.configure(**defaults | settings)
 

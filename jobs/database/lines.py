@@ -1,0 +1,182 @@
+"""What operators ask of the held jobs: to count, list, cancel, hurry, wake and delete them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from jobs.core.limits import PAUSED, Limit, blocker, stored_key
+from jobs.core.lines import FIRST_POSITION, ORDERED_GATE
+from jobs.database.engine import Database
+from jobs.database.sql import NOW
+from jobs.database.tables import held, lines
+
+# Spelt as in the partial indexes, which a bound value would hide from SQLite.
+WAITING = lines.c.size > sa.literal_column("0")
+EMPTY = lines.c.size == sa.literal_column("0")
+PARKED = lines.c.wake_at.is_not(None)
+STEP = 1000
+
+
+class Backlog(NamedTuple):
+    """The held jobs of a queue that no process has taken."""
+
+    held: int
+    ready: int  # Those that wait only for a thread.
+    blocked: dict[str, int]  # The others, by the guard that last refused their line, where that is known.
+
+
+class Key(NamedTuple):
+    queue: str
+    key: str
+    held: int
+    blocked_by: str | None
+
+
+class HeldJob(NamedTuple):
+    id: str
+    actor: str
+    queue: str
+    key: str
+    held_at: float
+    body: bytes
+    headers: bytes
+
+
+def backlogs(database: Database) -> dict[str, Backlog]:
+    """A limit that is not holding a line back shows only once a worker has tried it."""
+    due = sa.func.coalesce(lines.c.wake_at, 0) <= NOW
+    single = lines.c.blocked_by.is_not(None) | lines.c.gate.startswith(ORDERED_GATE)
+    ready = sa.case((~due | lines.c.taker.is_not(None), 0), (single, 1), else_=lines.c.size)
+    query = sa.select(lines.c.queue, lines.c.blocked_by, sa.func.sum(lines.c.size), sa.func.sum(ready))
+    query = query.where(_ours(database), WAITING).group_by(lines.c.queue, lines.c.blocked_by)
+    found: dict[str, Backlog] = {}
+    with database.transaction(write=False) as connection:
+        for queue, blocked_by, size, runnable in connection.execute(query):
+            total, all_ready, blocked = found.get(queue) or (0, 0, Counter[str]())
+            if blocked_by and size > runnable:
+                blocked[_reason(blocked_by) or ""] += size - runnable
+            found[queue] = Backlog(total + size, all_ready + runnable, blocked)
+    return found
+
+
+def busiest(database: Database, count: int, queue: str | None = None) -> list[Key]:
+    size = sa.func.sum(lines.c.size)
+    query = sa.select(lines.c.queue, lines.c.key, size, sa.func.max(lines.c.blocked_by))
+    query = query.where(_ours(database, queue), WAITING).group_by(lines.c.queue, lines.c.key)
+    with database.transaction(write=False) as connection:
+        rows = connection.execute(query.order_by(size.desc(), lines.c.key).limit(count))
+        return [Key(name, key, total, _reason(why)) for name, key, total, why in rows]
+
+
+def read(database: Database, *, queue: str | None = None, job_id: str | None = None) -> Iterator[HeldJob]:
+    """The held jobs, oldest first, in steps that each take one short transaction."""
+    query = sa.select(
+        *held.c["id", "job_id", "actor"], *lines.c["queue", "key"], *held.c["held_at", "body", "headers"]
+    )
+    query = query.join_from(held, lines, lines.c.id == held.c.line).where(_ours(database, queue))
+    query = query if job_id is None else query.where(held.c.job_id == stored_key(job_id))
+    after = 0
+    while True:
+        with database.transaction(write=False) as connection:
+            rows = connection.execute(query.where(held.c.id > after).order_by(held.c.id).limit(100)).all()
+        yield from (HeldJob(*row[1:]) for row in rows)
+        if len(rows) < 100:
+            return
+        after = rows[-1].id
+
+
+def cancel(database: Database, job_id: str) -> bool:
+    """Have a worker drop the job within a second, wherever in its line it is. False if it is not held."""
+    with database.transaction() as connection:
+        return (
+            connection.execute(held.update().where(_job(database, job_id)).values(expires_at=0)).rowcount > 0
+        )
+
+
+def hurry(database: Database, job_id: str) -> bool:
+    """Make a job the next of its line, and that line the next to be tried. An ordered job keeps its place."""
+    with database.transaction() as connection:
+        its_lines = sa.select(held.c.line).where(_job(database, job_id), held.c.taker.is_(None))
+        found = connection.scalars(_lock(lines.c.id.in_(its_lines))).all()
+        connection.execute(lines.update().where(lines.c.id.in_(found)).values(wake_at=None, turn=0))
+        unordered = sa.select(lines.c.id).where(lines.c.id.in_(found), ~lines.c.gate.startswith(ORDERED_GATE))
+        first = held.update().where(held.c.job_id == stored_key(job_id), held.c.line.in_(unordered))
+        connection.execute(first.values(position=FIRST_POSITION))
+    return bool(found)
+
+
+def purge(database: Database, queue: str, key: str | None = None) -> int:
+    """Delete the jobs that wait now in a queue, or for one key of it, in bounded steps. Returns how many."""
+    chosen = _ours(database, queue) & (sa.true() if key is None else lines.c.key == stored_key(key))
+    with database.transaction(write=False) as connection:
+        found = list(
+            connection.scalars(sa.select(lines.c.id).where(chosen, WAITING).order_by(lines.c.id.desc()))
+        )
+        newest = connection.scalar(sa.select(sa.func.max(held.c.id))) or 0
+    total = 0
+    while found:
+        with database.transaction(by_index=True) as connection:
+            left = 10 * STEP
+            for line in connection.scalars(_lock(lines.c.id.in_(found[-100:]))).all() or [found[-1]]:
+                waiting = sa.select(held.c.id).where(held.c.line == line, held.c.taker.is_(None))
+                doomed = waiting.where(held.c.id + 0 <= newest).limit(left).correlate(None)
+                count = connection.execute(held.delete().where(held.c.id.in_(doomed))).rowcount
+                emptied = {"wake_at": None, "blocked_by": None} if count < left else {}
+                connection.execute(
+                    lines.update().filter_by(id=line).values(size=lines.c.size - count, **emptied)
+                )
+                total, left = total + count, left - count
+                if not left:
+                    break
+                found.remove(line)
+    return total
+
+
+def wake(database: Database, changes: Sequence[Limit]) -> None:
+    """Open the lines that wait for limits or pauses that have changed."""
+    exact = [blocker(*change[:3]) for change in changes]
+    every_key = {blocker(*change[:3]) for change in changes if not change.key and change.kind != PAUSED}
+    conditions: list[Any] = [
+        lines.c.blocked_by.in_(exact[start : start + STEP]) for start in range(0, len(exact), STEP)
+    ]
+    conditions += [lines.c.blocked_by.startswith(prefix, autoescape=True) for prefix in every_key]
+    for condition in conditions:
+        with database.transaction() as connection:
+            waiting = _lock(_ours(database) & PARKED & condition).correlate(None)
+            connection.execute(lines.update().where(lines.c.id.in_(waiting)).values(wake_at=None))
+
+
+def prune(database: Database) -> None:
+    """Delete the lines that have no job left."""
+    unused = EMPTY & lines.c.id.not_in(sa.select(held.c.line).where(held.c.taker.is_not(None)))
+    for _ in range(20):
+        with database.transaction(by_index=True) as connection:
+            query = sa.select(lines.c.id).where(unused).limit(STEP).with_for_update(skip_locked=True)
+            if found := connection.scalars(query).all():  # Asked again, now that none of them can change.
+                connection.execute(lines.delete().where(lines.c.id.in_(found), unused))
+        if len(found) < STEP:
+            return
+
+
+def _ours(database: Database, queue: str | None = None) -> Any:
+    return (lines.c.namespace == database.namespace) & (
+        sa.true() if queue is None else lines.c.queue == queue
+    )
+
+
+def _job(database: Database, job_id: str) -> Any:
+    ours = sa.exists().where(lines.c.id == held.c.line, _ours(database)).correlate(held)
+    return (held.c.job_id == stored_key(job_id)) & ours
+
+
+def _lock(condition: Any) -> Any:
+    """In the order in which every writer locks lines."""
+    return sa.select(lines.c.id).where(condition).order_by(lines.c.id).with_for_update()
+
+
+def _reason(blocked_by: str | None) -> str | None:
+    return blocked_by and blocked_by.partition("\t")[0]

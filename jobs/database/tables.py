@@ -1,0 +1,106 @@
+"""The tables as they are now. Each change needs a migration, which the release before it can work beside.
+
+Times are seconds since the epoch.
+"""
+
+from __future__ import annotations
+
+import sqlalchemy as sa
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, Text
+
+REVISION = "0001"
+VERSION_TABLE = "jobs_version"
+Serial = BigInteger().with_variant(Integer, "sqlite")
+
+metadata = sa.MetaData()
+
+
+def partial_index(name: str, *columns: str, where: str) -> sa.Index:
+    return sa.Index(name, *columns, postgresql_where=sa.text(where), sqlite_where=sa.text(where))
+
+
+# The held jobs of one queue and key that the same limits apply to.
+lines = sa.Table(
+    "jobs_lines",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    Column("namespace", Text, nullable=False),
+    Column("queue", Text, nullable=False),
+    Column("key", Text, nullable=False),
+    Column("gate", Text, nullable=False),
+    Column("size", Integer, nullable=False),  # Its jobs that no process has taken.
+    Column("turn", Double, nullable=False),
+    Column("wake_at", Double),  # Set while it is parked.
+    Column("blocked_by", Text),  # The limit that parked it, until it is next served.
+    Column("taker", Text),  # The process that alone may serve it, if order matters.
+    sa.Index("jobs_lines_key", "namespace", "queue", "key", "turn"),
+    partial_index("jobs_lines_open", "namespace", "queue", "turn", where="size > 0 AND wake_at IS NULL"),
+    partial_index("jobs_lines_parked", "wake_at", where="wake_at IS NOT NULL"),
+    partial_index("jobs_lines_blocked", "blocked_by", "turn", where="wake_at IS NOT NULL"),
+    partial_index("jobs_lines_taken", "taker", where="taker IS NOT NULL"),
+    partial_index("jobs_lines_empty", "id", where="size = 0"),
+)
+
+held = sa.Table(
+    "jobs_held",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    Column("line", BigInteger, nullable=False),
+    Column("position", BigInteger, nullable=False),  # In its line. Equals go by id.
+    Column("job_id", Text, nullable=False),
+    Column("actor", Text, nullable=False),
+    Column("body", LargeBinary, nullable=False),
+    Column("headers", LargeBinary, nullable=False),
+    Column("held_at", Double, nullable=False),
+    Column("expires_at", Double),  # From then on it leaves out of turn. Zero if it was cancelled.
+    Column("redelivered", Boolean, nullable=False),
+    Column("taker", Text),
+    sa.Index("jobs_held_job", "job_id"),
+    partial_index("jobs_held_waiting", "line", "position", "id", where="taker IS NULL"),
+    partial_index("jobs_held_taken", "taker", "line", where="taker IS NOT NULL"),
+    partial_index("jobs_held_expiring", "expires_at", where="expires_at IS NOT NULL AND taker IS NULL"),
+    sqlite_autoincrement=True,
+)
+
+# The processes that take held jobs. What a silent one has taken goes back.
+takers = sa.Table(
+    "jobs_takers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("seen_at", Double, nullable=False),
+)
+
+# Numbers that only rise: the turn that each queue now serves, and the revision of the limits.
+counters = sa.Table(
+    "jobs_counters",
+    metadata,
+    Column("namespace", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("value", Double, nullable=False),
+)
+
+# The limits, weights and pauses set at run time. One that was cleared has no value.
+limits = sa.Table(
+    "jobs_limits",
+    metadata,
+    Column("namespace", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("value", Text),
+    Column("revision", Double, nullable=False),
+    sa.Index("jobs_limits_revision", "namespace", "revision"),
+)
+
+# What the code has declared, so that a process without it can tell which limits can be set.
+declared_limits = sa.Table(
+    "jobs_declared_limits",
+    metadata,
+    Column("namespace", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),
+    Column("actor", Text, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("queue", Text, nullable=False),
+    Column("keyed", Boolean, nullable=False),
+    Column("value", Text),
+)

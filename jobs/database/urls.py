@@ -1,0 +1,29 @@
+"""The URL of the database."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from jobs.core.errors import ConfigError
+from jobs.core.settings import read_url
+
+_LABEL = "database_url (JOBS_DATABASE_URL)"
+_POSTGRESQL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://(.*)", re.IGNORECASE | re.DOTALL)
+
+
+def read(value: object) -> str:
+    """Tidy a URL into SQLAlchemy's form. An empty one means that there is no database."""
+    url = str(value).strip().strip("\"'")
+    if found := _POSTGRESQL.fullmatch(url):
+        if not re.match(r"([^/@]*@)?/", found[1]):  # With no host, it is a Unix socket.
+            read_url(f"postgresql://{found[1]}", "database_url", ("postgresql", "postgres"))
+        return f"postgresql+psycopg://{found[1]}"
+    if url.lower().startswith("sqlite:///"):
+        path = url[len("sqlite:///") :]
+        if path in ("", ":memory:") or "?" in path:
+            raise ConfigError(f"{_LABEL} must name a file that all processes share, as in sqlite:///jobs.db.")
+        return f"sqlite:///{os.path.abspath(os.path.expanduser(path))}"
+    if url:
+        raise ConfigError(f"{_LABEL} must start with postgresql:// or sqlite:///.")
+    return ""

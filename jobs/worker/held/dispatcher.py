@@ -1,0 +1,290 @@
+"""Taking held jobs from the database as threads come free, and telling it how they ended."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from jobs.core import background
+from jobs.core.envelope import new_id
+from jobs.core.errors import Error
+from jobs.core.limits import PAUSED, WEIGHT, Limit, blocker
+from jobs.core.lines import Line, deal, unpack_gate
+from jobs.core.logs import OutageLog
+from jobs.core.queues import WorkQueue
+from jobs.database import limits, lines, takers
+from jobs.database.engine import Database
+from jobs.database.taking import Round, Taken
+from jobs.execution.executor import Executor
+from jobs.middleware.holding import Holding
+from jobs.worker.held.delivery import LONGEST_PARK, HeldDelivery
+from jobs.worker.held.gates import FIRST_DEPTH, Gates
+from jobs.worker.pools import Pool
+from jobs.worker.windows import window_for
+
+if TYPE_CHECKING:
+    from jobs.worker.prefetch import Prefetch
+
+log = logging.getLogger("jobs.worker")
+
+_POLL = 0.25  # How often an idle process looks for jobs that others have stored.
+_SETTLE = 0.1
+_REFRESH = 0.5
+_SWEEP = 3.0
+_LONGEST_WAIT = 1.0  # A job that has found no thread by then goes back, for another worker.
+_MOST_JOBS = 500
+_MOST_LOGGED = 10
+_MOST_BYTES = 128 * 2**20
+
+
+class _Evicted(Exception):
+    """This process was silent for a lease, and another has given its jobs back."""
+
+
+@dataclass(eq=False)
+class _Served:
+    queue: WorkQueue
+    pool: Pool  # Where its latest job went.
+    look_at: float = 0.0
+    misses: int = 0
+    stalled: bool = False
+    finished: int = 0  # The pool's count when jobs were last taken.
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        executor: Executor,
+        database: Database,
+        prefetch: Prefetch,
+        queues: Sequence[WorkQueue],
+        pool: Pool,
+        joined: Callable[[str], object],
+    ) -> None:
+        """`joined` gets each name under which the process takes jobs."""
+        self._joined = joined
+        self.gates = Gates(executor.broker, self._start, self.nudge)
+        self._executor, self._broker, self._prefetch = executor, executor.broker, prefetch
+        self._database = database
+        self._served = {queue.name: _Served(queue, pool) for queue in queues}
+        self._outage = OutageLog(log, "Plain jobs run, and held jobs wait. %s", "The database is back.")
+        self._woken = threading.Event()
+        self._taker = ""
+        self._own: set[int] = set()  # The lines that the database has as ours.
+        self._changes: list[Limit] = []
+        self._in_doubt = self._sweep_now = False
+        self._settled = self._refreshed = self._swept = 0.0
+        self._sound_since = math.inf
+        self._thread = background.Periodic("dispatcher", self._work, 0)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Without the database, what is left goes back when our lease ends."""
+        self._woken.set()
+        self._thread.stop(last_round=3)
+
+    def nudge(self, queue: str) -> None:
+        served = self._served[queue]
+        served.look_at, served.misses = 0.0, 0
+        self._woken.set()
+
+    def _work(self) -> None:
+        try:
+            self._step()
+            self._outage.note(None)
+        except _Evicted:
+            log.warning(
+                "This process was silent for %d s, so its held jobs have gone to others.", takers.LEASE
+            )
+            self.gates.reset()
+            self._taker, self._own = "", set()
+        except Exception as error:
+            self._in_doubt, self._sound_since = True, math.inf
+            if not isinstance(error, Error):
+                log.exception("Unexpected error on the dispatcher thread.")
+            self._outage.note(error)
+            time.sleep(_REFRESH if self._thread.running else 0)
+
+    def _step(self) -> None:
+        if not self._thread.running:
+            self._sign_off()
+            return
+        if not self._taker:
+            self._sign_on()
+        self._woken.clear()
+        self._take_back()
+        now = time.monotonic()
+        rooms = {
+            each: room for each in self._served.values() if now >= each.look_at and (room := self._room(each))
+        }
+        if rooms or now - self._settled >= (_SETTLE if self.gates.has_news else _REFRESH):
+            self._round(rooms)
+        if now - self._swept >= _SWEEP:
+            self._sweep(now)
+        looks = [each.look_at - now for each in self._served.values() if each.look_at > now]
+        if not any(served.look_at <= now for served in rooms):
+            self._woken.wait(min([_SETTLE, *looks]))
+
+    def _sign_on(self) -> None:
+        self._broker.find(Holding).declare_limits()
+        takers.join(self._database, taker := new_id())
+        self._taker, self._refreshed = taker, 0.0
+        self._joined(taker)
+
+    def _sign_off(self) -> None:
+        taker, self._taker = self._taker, ""
+        if taker:
+            self._take_back()
+            news = self.gates.settlement()
+            with self._database.transaction(by_index=True) as connection:
+                settling = Round(connection, self._database.namespace, taker)
+                settling.delete(news.done)
+                settling.give_back(news.returns)
+            takers.leave(self._database, taker)
+
+    def _room(self, served: _Served) -> int:
+        """How many jobs to take now. It waits until that is worth a transaction."""
+        pool, name = served.pool, served.queue.name
+        if self._is_stopped(name) or pool.closed or self.gates.bytes > _MOST_BYTES:
+            return 0
+        duration, here = self._prefetch.duration(pool), self.gates.counts[name]
+        served.stalled &= pool.free <= 0
+        if duration > 1 or served.stalled:
+            self.gates.low_water[name] = here - 1
+            # Plain jobs would keep every thread to themselves, if one of ours did not sometimes wait with them.
+            may_wait = pool.finished != served.finished and not any(job.held for job in list(pool.waiting))
+            return max(min(pool.free, _MOST_JOBS), may_wait)
+        sharing = sum(bool(self.gates.counts[each]) or each == name for each in self._served)
+        wanted = window_for(pool.size, duration, self.gates.bytes / max(len(self.gates.jobs), 1), sharing)
+        room, worthwhile = wanted - here + self.gates.shut_in(name), max((wanted - pool.size) // 2, 1)
+        self.gates.low_water[name] = here - max(worthwhile - room, 1) if room < worthwhile else -1
+        return min(room, _MOST_JOBS) if room >= worthwhile else 0
+
+    def _round(self, rooms: dict[_Served, int]) -> None:
+        now, news, own = time.monotonic(), self.gates.settlement(), set[int]()
+        refresh = now - self._refreshed >= _REFRESH
+        taken: dict[_Served, list[Taken]] = {}
+        expired: dict[_Served, list[Taken]] = {}
+        for served in rooms:
+            served.look_at, served.misses = (
+                now + min(0.01 * 4**served.misses, _POLL),
+                min(served.misses + 1, 5),
+            )
+        try:
+            with self._database.transaction(by_index=True) as connection:
+                round = Round(connection, self._database.namespace, self._taker)
+                if (self._in_doubt or self.gates.jobs or news.done or news.returns) and not round.renew():
+                    raise _Evicted
+                round.delete(news.done)
+                round.give_back(news.returns, self._own - news.own)
+                if self._in_doubt:  # A transaction that failed may have been committed all the same.
+                    takers.recover(connection, self._taker, self.gates.known(), news.own)
+                changes = (
+                    limits.refresh(connection, self._database.namespace, self._broker.limits)
+                    if refresh
+                    else []
+                )
+                if rooms or news.freed:
+                    round.wake(news.freed)
+                for served, room in rooms.items():
+                    if refresh or self._sweep_now:
+                        expired[served] = round.take_expired(served.queue.name, _MOST_JOBS)
+                    taken[served] = self._take(round, served.queue.name, room, own)
+                if any((*taken.values(), *expired.values())) and not round.renew():
+                    raise _Evicted
+                round.finish()
+        except BaseException:
+            self.gates.unsettle(news)
+            raise
+        self._in_doubt, self._settled, self._own = False, now, (self._own & news.own) | own
+        self._sweep_now = any(len(jobs) == _MOST_JOBS for jobs in expired.values())
+        for served, jobs in taken.items():
+            self.gates.add(served.queue, jobs)
+            self.gates.add(served.queue, expired.get(served, ()), must_leave=True)
+            if jobs:
+                served.finished, served.misses = served.pool.finished, 0
+        for wait, queue in {(each.wait, name) for each in news.returns for name in self._served if each.wait}:
+            background.later(wait, partial(self.nudge, queue))
+        if refresh:
+            self._apply(changes, now)
+
+    def _take(self, round: Round, queue: str, room: int, own: set[int]) -> list[Taken]:
+        rooms = self.gates.rooms(queue)
+        full = [name for name, left in rooms.items() if not left]
+        fronts = round.fronts(queue, room, [name.gate for name in full], [name.line for name in full])
+        known, strict = self._broker.limits, set[int]()
+        paused = [line for line in fronts if known.is_paused(queue, line.key)]
+        round.park([(line.id, LONGEST_PARK, blocker(PAUSED, queue, line.key)) for line in paused])
+        names = {line.id: self.gates.name_of(queue, line) for line in fronts}
+
+        def has_room(line: Line) -> bool:
+            if (name := names[line.id]) is None:
+                return True
+            left = rooms[name] = rooms.get(name, FIRST_DEPTH) - 1
+            if left < math.inf:
+                strict.add(line.id)
+            return left >= 0
+
+        ready = [line for line in fronts if not known.is_paused(queue, line.key)]
+        picks = (
+            deal(ready, room, round.served(queue), partial(known.weight, queue), has_room) if ready else []
+        )
+        taken = round.take(queue, picks, strict) if picks else []
+        own.update(each.line.id for each in taken if each.line.id in strict)
+        if len(taken) == room or (paused and len(fronts) == room):
+            self._served[queue].look_at = 0.0
+        return taken
+
+    def _apply(self, changes: list[Limit], now: float) -> None:
+        """Lines are woken twice for a change, since a refusal under the old limit may still be on its way."""
+        for change in changes[:_MOST_LOGGED] if self._refreshed else ():
+            log.info("%s", change)
+        changes = [change for change in changes if change.kind != WEIGHT] if self._refreshed else []
+        recent, self._changes, self._refreshed = self._changes + changes, changes, now
+        if recent:
+            lines.wake(self._database, recent)
+            for name in self._served:
+                self.nudge(name)
+
+    def _sweep(self, now: float) -> None:
+        """After an outage every process has been silent, so nobody is taken for dead until a lease has passed."""
+        self._swept, self._sound_since = now, min(self._sound_since, now)
+        with self._database.transaction() as connection:
+            if not Round(connection, self._database.namespace, self._taker).renew():
+                raise _Evicted
+        if now - self._sound_since >= takers.LEASE and (count := takers.reap(self._database)):
+            log.warning("%d held jobs of a silent process have gone back to their lines.", count)
+        lines.prune(self._database)
+
+    def _take_back(self) -> None:
+        """Give back the jobs of stopped queues, and those that another worker would start sooner."""
+        for name in filter(self._is_stopped, self._served):
+            self.gates.give_back(name)
+        for pool in {served.pool for served in self._served.values()}:
+            waiting = list(pool.waiting)
+            overdue = waiting and time.monotonic() - waiting[0].received > _LONGEST_WAIT
+            stalled = overdue and all(job.held for job in waiting)
+            for job in waiting if stalled or self._prefetch.stopping or self._prefetch.paused else ():
+                if job.held and (stalled or self._is_stopped(job.queue.name)) and pool.take_back(job):
+                    self._served[job.queue.name].stalled |= bool(stalled)
+                    job.held.release()
+
+    def _is_stopped(self, queue: str) -> bool:
+        return self._prefetch.stopping or queue in self._prefetch.paused
+
+    def _start(self, delivery: HeldDelivery) -> Pool | None:
+        if (job := self._executor.receive(delivery.queue, delivery)) is None:
+            return None
+        job.held, job.received = delivery, time.monotonic()
+        if unpack_gate(delivery.line.gate).ordered:
+            job.ordering = delivery
+        pool = self._served[delivery.queue.name].pool = self._prefetch.start_job(job)
+        return pool

@@ -1,0 +1,151 @@
+"""`fair_by`, and the line in which a job waits for its limits when there is a database."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import dramatiq
+
+from jobs.client.hooks import Middleware
+from jobs.client.sender import Send
+from jobs.core.arguments import arguments_of
+from jobs.core.errors import ConfigError
+from jobs.core.job import Job
+from jobs.core.keys import Key
+from jobs.core.limits import CONCURRENCY, DeclaredLimit, blocker, stored_key
+from jobs.core.lines import Gate
+from jobs.core.logs import about
+from jobs.core.outcomes import Dead, Defer, Outcome
+from jobs.core.queues import BROADCAST, WorkQueue
+from jobs.middleware.control import CANCELLED
+from jobs.middleware.scopes import LimitGuard, key_of, owner_of
+
+log = logging.getLogger("jobs.job")
+
+SENT_AT = "sent_at"  # In microseconds, since a message's own time cannot tell the jobs of a burst apart.
+_WAITS = ("rate_limit", "concurrency", "breaker", "redis")
+
+
+class _Terms(NamedTuple):
+    fair_by: Key | None
+    guards: list[LimitGuard[Any]]  # Those with a limit that the actor declares.
+    settable: tuple[tuple[str, str], ...]
+
+
+class Holding(Middleware):
+    """It comes before the guards whose refusals it turns into waiting in line."""
+
+    actor_options = {"fair_by"}
+    without_actor = True
+
+    def __init__(self, limits: list[LimitGuard[Any]]) -> None:
+        self.actors: dict[str, _Terms] = {}  # Those whose jobs are held.
+        self._limits = limits
+
+    def after_declare_actor(self, broker: dramatiq.Broker, actor: dramatiq.Actor[Any, Any]) -> None:
+        name, template = actor.actor_name, actor.options.get("fair_by")
+        guards = [guard for guard in self._limits if guard.declared(name)]
+        self.actors.pop(name, None)
+        if actor.queue_name.startswith(BROADCAST):
+            if template is not None:
+                raise ConfigError(f"{name}: a broadcast reaches every process, so it takes no fair_by.")
+        elif template is not None or guards or actor.options.get("order_by") is not None:
+            shared = guards[0].scope(name).owner if guards else owner_of(actor)
+            others = [guard for guard in self._limits if guard.settable and guard not in guards]
+            for guard in others:
+                guard.allow(actor, shared)
+            fair_by = None if template is None else key_of(template, actor, "fair_by")
+            self.actors[name] = _Terms(fair_by, guards, tuple((guard.kind, shared) for guard in others))
+
+    def queues_among(self, queues: Sequence[WorkQueue]) -> list[WorkQueue]:
+        """Those that have held jobs. Raises ConfigError if one needs a database, and there is none."""
+        names = {queue: {actor.actor_name for actor in queue.actors} & self.actors.keys() for queue in queues}
+        if self.broker.settings.database_url:
+            return [queue for queue, held in names.items() if held or queue.partitions]
+        for name in set().union(*names.values()):
+            if self.actors[name].fair_by is not None:
+                raise ConfigError(
+                    f"{name}: fair_by needs a database to keep waiting jobs in. Set JOBS_DATABASE_URL."
+                )
+        return []
+
+    def declare_limits(self) -> None:
+        """Tell the database which limits can be set for this process's actors."""
+        database = self.broker.database
+        from jobs.database import limits
+
+        limits.declare(database, list(self.broker.actors), self.declared_limits())
+
+    def declared_limits(self) -> list[DeclaredLimit]:
+        found = []
+        for name, terms in self.actors.items():
+            actor = self.broker.actors[name]
+            has_key = bool(terms.fair_by or actor.options.get("order_by"))
+            has_key |= any(guard.scope(name).keyed for guard in terms.guards)
+            for guard in (each for each in self._limits if each.settable):
+                scope, value = guard.scope(name), guard.declared(name)
+                keyed = scope.keyed if value else has_key
+                found.append(DeclaredLimit(guard.kind, name, scope.owner, actor.queue_name, keyed, value))
+        return found
+
+    def line_of(self, job: Job, order_key: str | None) -> tuple[str, Gate]:
+        """A job's key and its gate. The key is its `fair_by`, or else its order's, or else its first limit's."""
+        key, terms = order_key, self.actors.get(job.actor_name) if job.actor else None
+        scopes: tuple[tuple[str, str, str], ...] = ()
+        try:
+            if terms is not None:
+                job.arguments = arguments_of(job.actor, job.message, partial=True)
+                scopes = tuple(guard.covering(job) for guard in terms.guards)
+                key = terms.fair_by(*job.arguments) if terms.fair_by else key
+        except Exception as error:  # Whatever is wrong with the job shows when it runs.
+            log.warning("The job waits under the empty key. %s", error, extra=about(job))
+        key = stored_key(key or next((scope[2] for scope in scopes if scope[2]), ""))
+        return key, Gate(order_key is not None, scopes, terms.settable if terms else ())
+
+    def before_send(self, send: Send) -> None:
+        if send.actor is not None and (terms := self.actors.get(send.actor.actor_name)):
+            if terms.fair_by is not None:
+                terms.fair_by(*send.arguments)  # A key that cannot be made refuses the send.
+            if self.broker.settings.database_url:
+                send.message.options[SENT_AT] = int((self.broker.clock() + send.delay) * 1e6)
+
+    def applies_to(self, actor: dramatiq.Actor[Any, Any]) -> bool:
+        held = actor.actor_name in self.actors or self.broker.queues[actor.queue_name].partitions
+        return bool(held and self.broker.settings.database_url)
+
+    def wants(self, job: Job) -> bool:
+        return job.held is not None and (job.held.gate is not None or job.held.must_leave)
+
+    def admit(self, job: Job) -> Outcome | None:
+        assert job.held is not None
+        if job.held.cancelled:
+            return CANCELLED
+        return (
+            Dead("expired", "The job passed its max_age while it was held.") if job.held.must_leave else None
+        )
+
+    def around(self, job: Job) -> AbstractContextManager[object]:
+        """Every guard has admitted it, so the next in line may try."""
+        assert job.held is not None
+        job.held.admitted(self._blocker(job, CONCURRENCY))
+        return nullcontext()
+
+    def conclude(self, job: Job, outcome: Outcome) -> Outcome:
+        assert job.held is not None
+        if isinstance(outcome, Defer) and outcome.reason in _WAITS and job.held.gate is not None:
+            job.held.refusal = outcome.after, self._blocker(job, outcome.reason) or outcome.reason
+            return Defer(0, outcome.reason)
+        return outcome
+
+    def commit(self, job: Job, outcome: Outcome) -> None:
+        if job.held is not None and job.held.refusal is not None:
+            job.held.keep(job.pack_retry_state())
+
+    def _blocker(self, job: Job, kind: str) -> str | None:
+        guard = next(
+            (each for each in job.guards if isinstance(each, LimitGuard) and each.kind == kind), None
+        )
+        return blocker(*guard.covering(job)) if guard else None
