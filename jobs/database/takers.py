@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import sqlalchemy as sa
 
 from jobs.database.engine import Database
 from jobs.database.sql import NOW
-from jobs.database.tables import held, lines, takers
-from jobs.database.taking import Return, Round
+from jobs.database.tables import takers
+from jobs.database.taking import Round
 
 LEASE = 15.0
 
@@ -23,7 +21,7 @@ def leave(database: Database, taker: str) -> None:
     """Give back whatever a process still has. It may have died, or be about to end."""
     with database.transaction(by_index=True) as connection:
         connection.execute(takers.delete().where(takers.c.id == taker))
-        recover(connection, taker)
+        Round(connection, database.namespace, taker).recover()
 
 
 def reap(database: Database) -> int:
@@ -35,15 +33,4 @@ def reap(database: Database) -> int:
             if (taker := connection.scalar(silent.with_for_update(skip_locked=True))) is None:
                 return total
             connection.execute(takers.delete().where(takers.c.id == taker))
-            total += recover(connection, taker)
-
-
-def recover(
-    connection: sa.Connection, taker: str, jobs: Collection[int] = (), own: Collection[int] = ()
-) -> int:
-    """Give back a process's jobs and lines, apart from the `jobs` and the lines of its `own` that it knows of."""
-    theirs = held.update().where(held.c.taker == taker, held.c.id.not_in(jobs)).values(redelivered=True)
-    rows = connection.execute(theirs.returning(*held.c["id", "headers", "line"])).all()
-    owned = connection.scalars(sa.select(lines.c.id).where(lines.c.taker == taker)).all()
-    Round(connection, "", taker).give_back([Return(*row) for row in rows], set(owned).difference(own))
-    return len(rows)
+            total += Round(connection, database.namespace, taker).recover()

@@ -19,6 +19,7 @@ from jobs.database.sql import NOW, Batch, among, greatest, insert_from, least, u
 from jobs.database.tables import counters, held, lines, takers
 
 _MOST_BYTES = 32 * 2**20
+_GLANCE = 50
 _ME, _QUEUE = bindparam("me", type_=Text), bindparam("in_queue", type_=Text)
 _COUNT = bindparam("count", type_=Integer)
 
@@ -45,10 +46,16 @@ class Return(NamedTuple):
     blocked_by: str | None = None
 
 
+_OPEN = sa.and_(
+    lines.c.namespace == NAMESPACE,
+    WAITING,
+    lines.c.wake_at.is_(None),
+    lines.c.taker.is_(None) | (lines.c.taker == _ME),
+)
+_SOME_OPEN = sa.select(lines.c.queue).where(_OPEN, among(lines.c.queue, "queues")).limit(_COUNT)
 _FRONTS = (
     sa.select(*lines.c["id", "key", "gate", "size", "turn"], last_turn(_QUEUE, lines.c.key))
-    .where(lines.c.namespace == NAMESPACE, lines.c.queue == _QUEUE, WAITING, lines.c.wake_at.is_(None))
-    .where(lines.c.taker.is_(None) | (lines.c.taker == _ME))
+    .where(_OPEN, lines.c.queue == _QUEUE)
     .where(~among(lines.c.gate, "full_gates"), ~among(lines.c.id, "full_lines"))
     .order_by(lines.c.turn)
     .limit(_COUNT)
@@ -136,10 +143,15 @@ _WAKE_BLOCKED = _waking(
     among(lines.c.blocked_by, "blockers") & (lines.c.namespace == NAMESPACE), lines.c.turn
 )
 _EXPIRED = (
-    sa.select(held.c.id, *lines.c["id", "key", "gate", "size", "turn"], lines.c.turn.label("last_turn"))
+    sa.select(
+        held.c.id,
+        *lines.c["id", "key", "gate", "size", "turn"],
+        lines.c.turn.label("last_turn"),
+        lines.c.queue,
+    )
     .join_from(held, lines, lines.c.id == held.c.line)
     .where(held.c.expires_at <= NOW, held.c.taker.is_(None))
-    .where(lines.c.namespace == NAMESPACE, lines.c.queue == _QUEUE)
+    .where(lines.c.namespace == NAMESPACE, among(lines.c.queue, "queues"))
     .order_by(held.c.expires_at)
     .limit(_COUNT)
     .with_for_update(skip_locked=True, of=lines)
@@ -183,6 +195,16 @@ class Round:
             rows.append((line, len(jobs), turn, *parking, self._taker if line in leave else None))
         _RESTORE.run(self._connection, rows)
 
+    def recover(self, jobs: Collection[int] = (), own: Collection[int] = ()) -> int:
+        """Give back all the process's jobs and lines, apart from those that it knows of. Returns how many jobs."""
+        lost = (
+            held.update().where(held.c.taker == self._taker, held.c.id.not_in(jobs)).values(redelivered=True)
+        )
+        rows = self._connection.execute(lost.returning(*held.c["id", "headers", "line"])).all()
+        owned = self._connection.scalars(sa.select(lines.c.id).where(lines.c.taker == self._taker))
+        self.give_back([Return(*each) for each in map(tuple, rows)], set(owned).difference(own))
+        return len(rows)
+
     def park(self, waits: Sequence[tuple[int, float, str]]) -> None:
         """Each is a line that this round has locked, the seconds, and the blocker."""
         _RESTORE.run(self._connection, [(line, 0, None, wait, why, None) for line, wait, why in waits])
@@ -192,6 +214,11 @@ class Round:
         self._run(_WAKE_DUE, count=1000)
         if blockers:
             self._run(_WAKE_BLOCKED, blockers=list(set(blockers)), count=2 * len(blockers))
+
+    def empty_among(self, queues: list[str]) -> set[str]:
+        """Those that surely have no open line, at the cost of one query."""
+        found = self._run(_SOME_OPEN, queues=queues, count=_GLANCE).scalars().all() if queues else []
+        return set(queues).difference(found) if len(found) < _GLANCE else set()
 
     def fronts(self, queue: str, count: int, full_gates: list[str], full_lines: list[int]) -> list[Line]:
         """Lock the open lines that are next in turn."""
@@ -220,12 +247,15 @@ class Round:
         self._served[queue] = picks[0].turn
         return taken
 
-    def take_expired(self, queue: str, count: int) -> list[Taken]:
+    def take_expired(self, queues: list[str], count: int) -> dict[str, list[Taken]]:
         """Claim jobs that are cancelled or past their `max_age`, wherever in their lines they are."""
-        rows = self._run(_EXPIRED, in_queue=queue, count=count).all()
-        taken = self._claim({row[0]: Pick(Line(*row[1:]), row.turn) for row in rows})
+        rows = self._run(_EXPIRED, queues=queues, count=count).all()
+        taken = self._claim({row[0]: Pick(Line(*row[1:-1]), row.turn) for row in rows})
         _SHRINK.run(self._connection, list(Counter(each.line.id for each in taken).items()))
-        return taken
+        queue_of, by_queue = {row[0]: row.queue for row in rows}, defaultdict(list)
+        for each in taken:
+            by_queue[queue_of[each.id]].append(each)
+        return by_queue
 
     def finish(self) -> None:
         """Note the turn that each queue now serves. All takers write those rows, so this comes last."""

@@ -46,10 +46,12 @@ def set_limit(
 
 def clear_limit(name: str, *, key: object = None) -> None:
     """Go back to the rate and the concurrency that held before `set_limit`."""
-    known = declared()
+    known, current = declared(), in_force()
     names = {(kind, each.name) for kind in (RATE, CONCURRENCY) for each in _named(name, kind, known)[:1]}
-    names |= {each[:2] for each in in_force() if each.name == name and each.kind in (RATE, CONCURRENCY)}
-    _write([Limit(*each, _key(key), None) for each in sorted(names)] or _unknown_limit(name))
+    names |= {each[:2] for each in current if each.name == name and each.kind in (RATE, CONCURRENCY)}
+    if not names:
+        _unknown_limit(name)
+    _write([each._replace(value=None) for each in current if each[:2] in names and each.key == _key(key)])
 
 
 def set_weight(queue: str, *, key: object, weight: float) -> None:

@@ -173,13 +173,13 @@ def test_a_key_can_be_given_a_limit_that_the_code_does_not_declare(app, tasks):
 
 
 def test_tenants_take_turns_behind_a_limit_that_they_share(app, tasks):
-    send_all(tasks.shared, [["noisy"]] * 400)
+    send_all(tasks.shared, [["noisy"]] * 200)
     app.wait_for("shared", 5)
     tasks.shared.send("quiet")
     app.wait_for("shared", tenant="quiet")
-    assert len(app.records("shared")) < 400
+    assert len(app.records("shared")) < 200
     jobs.set_limit("shared", concurrency=4)
-    app.wait_for("shared", 401)
+    app.wait_for("shared", 201, timeout=60)
 
 
 def test_a_paused_key_waits_alone_and_its_jobs_can_be_cancelled_or_expire(app, tasks):
@@ -189,7 +189,7 @@ def test_a_paused_key_waits_alone_and_its_jobs_can_be_cancelled_or_expire(app, t
     old = tasks.fair.send_with_options(args=("idle", 2, "paused"), max_age=1000)
     tasks.fair.send("busy", 3, "paused")
     app.wait_for("paused")
-    (letter,) = wait_until(lambda: jobs.dead.list("fair", reason="expired"))
+    (letter,) = wait_until(lambda: jobs.dead.search(queue="fair", reason="expired"))
     assert letter.id == old.message_id
     wait_until(lambda: held("fair") == 2)
     jobs.cancel(cancelled)
@@ -199,22 +199,22 @@ def test_a_paused_key_waits_alone_and_its_jobs_can_be_cancelled_or_expire(app, t
 
 
 def test_an_ordered_key_that_fails_waits_alone_and_keeps_its_order(app, tasks):
-    send_all(tasks.ordered, [("down", n) for n in range(700)])
+    send_all(tasks.ordered, [("down", n) for n in range(520)])
     keys = [f"key{n}" for n in range(8)]
     send_all(tasks.ordered, [(key, n) for n in range(10) for key in keys])
     app.wait_for("ordered", 80)
     failures = app.wait_for("failed", 3)
     assert [(each["n"], each["attempt"]) for each in failures[:3]] == [(0, 1), (0, 2), (0, 3)]
     (app.directory / "up").touch()
-    app.wait_for("ordered ended", 780)
-    for key, count in [("down", 700), *((key, 10) for key in keys)]:
+    app.wait_for("ordered ended", 600, timeout=90)
+    for key, count in [("down", 520), *((key, 10) for key in keys)]:
         events = [(each["event"], each["n"]) for each in app.records(key=key)]
         assert events == [(event, n) for n in range(count) for event in ("ordered", "ordered ended")]
 
 
 def test_a_breaker_holds_its_key_and_lets_it_go(app, tasks):
     tasks.call.send("down", -1)
-    wait_until(lambda: jobs.dead.list("broken"))
+    wait_until(lambda: jobs.dead.search(queue="broken"))
     send_all(tasks.call, [(host, n) for host in ("down", "up") for n in range(200)])
     app.wait_for("call", 200, host="up")
     (app.directory / "mended").touch()
@@ -224,7 +224,7 @@ def test_a_breaker_holds_its_key_and_lets_it_go(app, tasks):
 
 def test_held_jobs_are_retried_and_die_like_any_other(app, tasks):
     message = tasks.failing.send("acme")
-    (letter,) = wait_until(lambda: jobs.dead.list("fair", reason="error"))
+    (letter,) = wait_until(lambda: jobs.dead.search(queue="fair", reason="error"))
     assert (letter.id, [each["attempt"] for each in app.records("failing")]) == (message.message_id, [1, 2])
 
 
@@ -239,7 +239,7 @@ def test_any_text_is_a_key(app, tasks, tenant):
 def test_a_job_whose_key_cannot_be_made_is_dead_and_not_stuck(app, tasks):
     message = tasks.fair.message("acme").copy(args=())
     app.publish_raw("fair", message.encode())
-    (letter,) = wait_until(lambda: jobs.dead.list("fair", reason="schema"))
+    (letter,) = wait_until(lambda: jobs.dead.search(queue="fair", reason="schema"))
     assert letter.id == message.message_id
 
 

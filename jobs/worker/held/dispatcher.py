@@ -24,7 +24,7 @@ from jobs.database.taking import Round, Taken
 from jobs.execution.executor import Executor
 from jobs.middleware.holding import Holding
 from jobs.worker.held.delivery import LONGEST_PARK, HeldDelivery
-from jobs.worker.held.gates import FIRST_DEPTH, Gates
+from jobs.worker.held.gates import FIRST_DEPTH, Gates, Settlement
 from jobs.worker.pools import Pool
 from jobs.worker.windows import window_for
 
@@ -34,7 +34,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("jobs.worker")
 
 _POLL = 0.25  # How often an idle process looks for jobs that others have stored.
+_BACKOFF = (0.01, 0.05)
 _SETTLE = 0.1
+_HUNG = 5
 _REFRESH = 0.5
 _SWEEP = 3.0
 _LONGEST_WAIT = 1.0  # A job that has found no thread by then goes back, for another worker.
@@ -55,6 +57,19 @@ class _Served:
     misses: int = 0
     stalled: bool = False
     finished: int = 0  # The pool's count when jobs were last taken.
+
+    @property
+    def name(self) -> str:
+        return self.queue.name
+
+    @property
+    def is_idle(self) -> bool:
+        return self.misses >= len(_BACKOFF)
+
+    def back_off(self, now: float) -> None:
+        """Idle queues are all looked at together."""
+        self.look_at = (now // _POLL + 1) * _POLL if self.is_idle else now + _BACKOFF[self.misses]
+        self.misses += 1
 
 
 class Dispatcher:
@@ -78,13 +93,15 @@ class Dispatcher:
         self._taker = ""
         self._own: set[int] = set()  # The lines that the database has as ours.
         self._changes: list[Limit] = []
-        self._in_doubt = self._sweep_now = False
+        self._in_doubt = False
+        self._silent = 0
         self._settled = self._refreshed = self._swept = 0.0
         self._sound_since = math.inf
         self._thread = background.Periodic("dispatcher", self._work, 0)
 
     def start(self) -> None:
         self._thread.start()
+        background.Periodic("database-watch", self._watch, 1).start()
 
     def stop(self) -> None:
         """Without the database, what is left goes back when our lease ends."""
@@ -96,7 +113,14 @@ class Dispatcher:
         served.look_at, served.misses = 0.0, 0
         self._woken.set()
 
+    def _watch(self) -> None:
+        """Seconds are counted, since this whole process may have been frozen."""
+        self._silent += 1
+        if self._silent > _HUNG and self._thread.running:
+            self._outage.note(f"The database at {self._database.address} has not answered for {_HUNG} s.")
+
     def _work(self) -> None:
+        self._silent = 0
         try:
             self._step()
             self._outage.note(None)
@@ -152,7 +176,7 @@ class Dispatcher:
 
     def _room(self, served: _Served) -> int:
         """How many jobs to take now. It waits until that is worth a transaction."""
-        pool, name = served.pool, served.queue.name
+        pool, name = served.pool, served.name
         if self._is_stopped(name) or pool.closed or self.gates.bytes > _MOST_BYTES:
             return 0
         duration, here = self._prefetch.duration(pool), self.gates.counts[name]
@@ -169,55 +193,63 @@ class Dispatcher:
         return min(room, _MOST_JOBS) if room >= worthwhile else 0
 
     def _round(self, rooms: dict[_Served, int]) -> None:
+        """One transaction: settle what has ended, read changes, and take more."""
         now, news, own = time.monotonic(), self.gates.settlement(), set[int]()
-        refresh = now - self._refreshed >= _REFRESH
-        taken: dict[_Served, list[Taken]] = {}
-        expired: dict[_Served, list[Taken]] = {}
+        refresh, idle = now - self._refreshed >= _REFRESH, [each.name for each in rooms if each.is_idle]
         for served in rooms:
-            served.look_at, served.misses = (
-                now + min(0.01 * 4**served.misses, _POLL),
-                min(served.misses + 1, 5),
-            )
+            served.back_off(now)
         try:
             with self._database.transaction(by_index=True) as connection:
                 round = Round(connection, self._database.namespace, self._taker)
-                if (self._in_doubt or self.gates.jobs or news.done or news.returns) and not round.renew():
-                    raise _Evicted
-                round.delete(news.done)
-                round.give_back(news.returns, self._own - news.own)
-                if self._in_doubt:  # A transaction that failed may have been committed all the same.
-                    takers.recover(connection, self._taker, self.gates.known(), news.own)
+                self._settle(round, news)
                 changes = (
                     limits.refresh(connection, self._database.namespace, self._broker.limits)
                     if refresh
                     else []
                 )
+                expired = round.take_expired(self._may_expire(), _MOST_JOBS) if refresh else {}
                 if rooms or news.freed:
                     round.wake(news.freed)
-                for served, room in rooms.items():
-                    if refresh or self._sweep_now:
-                        expired[served] = round.take_expired(served.queue.name, _MOST_JOBS)
-                    taken[served] = self._take(round, served.queue.name, room, own)
-                if any((*taken.values(), *expired.values())) and not round.renew():
+                empty = round.empty_among(idle)
+                taken = {
+                    each: self._take(round, each, room, own)
+                    for each, room in rooms.items()
+                    if each.name not in empty
+                }
+                if (expired or any(taken.values())) and not round.renew():
                     raise _Evicted
                 round.finish()
         except BaseException:
             self.gates.unsettle(news)
             raise
         self._in_doubt, self._settled, self._own = False, now, (self._own & news.own) | own
-        self._sweep_now = any(len(jobs) == _MOST_JOBS for jobs in expired.values())
         for served, jobs in taken.items():
-            self.gates.add(served.queue, jobs)
-            self.gates.add(served.queue, expired.get(served, ()), must_leave=True)
             if jobs:
                 served.finished, served.misses = served.pool.finished, 0
-        for wait, queue in {(each.wait, name) for each in news.returns for name in self._served if each.wait}:
-            background.later(wait, partial(self.nudge, queue))
+                self.gates.add(served.queue, jobs)
+        for name, jobs in expired.items():
+            self.gates.add(self._served[name].queue, jobs, must_leave=True)
         if refresh:
             self._apply(changes, now)
 
-    def _take(self, round: Round, queue: str, room: int, own: set[int]) -> list[Taken]:
-        rooms = self.gates.rooms(queue)
+    def _settle(self, round: Round, news: Settlement) -> None:
+        if (self._in_doubt or news.done or news.returns) and not round.renew():
+            raise _Evicted
+        round.delete(news.done)
+        round.give_back(news.returns, self._own - news.own)
+        if self._in_doubt:  # A transaction that failed may have been committed all the same.
+            round.recover(self.gates.known(), news.own)
+
+    def _may_expire(self) -> list[str]:
+        free = (
+            each
+            for each in self._served.values()
+            if not each.stalled and self.gates.counts[each.name] < 4 * _MOST_JOBS
+        )
+        return [each.name for each in free if not self._is_stopped(each.name)]
+
+    def _take(self, round: Round, served: _Served, room: int, own: set[int]) -> list[Taken]:
+        rooms = self.gates.rooms(queue := served.name)
         full = [name for name, left in rooms.items() if not left]
         fronts = round.fronts(queue, room, [name.gate for name in full], [name.line for name in full])
         known, strict = self._broker.limits, set[int]()
@@ -240,7 +272,7 @@ class Dispatcher:
         taken = round.take(queue, picks, strict) if picks else []
         own.update(each.line.id for each in taken if each.line.id in strict)
         if len(taken) == room or (paused and len(fronts) == room):
-            self._served[queue].look_at = 0.0
+            served.look_at = 0.0
         return taken
 
     def _apply(self, changes: list[Limit], now: float) -> None:

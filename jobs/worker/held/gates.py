@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _DEPTH = 32  # The jobs to have at hand behind one gate.
 FIRST_DEPTH = 2  # A new gate may shut at once, and earlier jobs of a burst may still be on their way.
 _NEW_FOR = 0.1
+_SETTLING = 0.005  # A line is parked a little after its job has gone back.
 _PATIENCE = 0.5  # Jobs go back if their gate has let none through for this long.
 _OWN_SLOT_WAIT = (
     0.05  # A slot that is held here is handed over, so asking again only finds those freed elsewhere.
@@ -267,7 +268,9 @@ class Gates:
 
     def _give_back(self, job: HeldDelivery) -> None:
         self._forget(job)
-        self._news.returns.append(job.as_return())
+        self._news.returns.append(back := job.as_return())
+        if back.wait is not None:
+            background.later(back.wait + _SETTLING, partial(self._nudge, job.queue.name))
         self._nudge(job.queue.name)
 
     def _forget(self, job: HeldDelivery) -> None:

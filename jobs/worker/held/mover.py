@@ -112,7 +112,9 @@ class Mover:
             if isinstance(value := job.delivery.headers.get(name), str | bytes | int)
         }
         return Arrival(
-            line=line_id(*where, key, packed) if order_key is None else line_id(*where, order_key),
+            line=line_id(*where, key, packed)
+            if order_key is None
+            else line_id(*where, stored_key(order_key)),
             position=position(job.priority, _due(job)) if order_key is None else 0,
             job_id=stored_key(job.id),
             actor=stored_key(job.actor_name),

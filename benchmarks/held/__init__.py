@@ -1,0 +1,1 @@
+"""Held jobs on PostgreSQL: `python -m benchmarks.held`."""

@@ -1,0 +1,124 @@
+"""Held jobs when a worker or the database goes away."""
+
+import signal
+
+import pytest
+
+import jobs
+from jobs.database import lines
+from support import wait_until
+
+pytestmark = pytest.mark.slow
+
+TASKS = """
+    import os, time
+    import jobs, ledger
+
+    @jobs.actor(fair_by="{tenant}")
+    def fair(tenant, n, seconds=0):
+        ledger.record("started", n=n)
+        time.sleep(seconds)
+        ledger.record("fair", n=n)
+
+    @jobs.actor(fair_by="{tenant}")
+    def killer(tenant):
+        os._exit(1)
+
+    @jobs.actor(order_by="{key}")
+    def ordered(key, n):
+        ledger.record("ordered", n=n)
+
+    @jobs.actor(concurrency=100)
+    def wide(n):
+        ledger.record("wide", n=n)
+        while not os.path.exists("enough"):
+            time.sleep(0.02)
+
+    @jobs.actor
+    def plain():
+        ledger.record("plain")
+"""
+
+
+@pytest.fixture
+def tasks(database_app):
+    database_app.write(TASKS)
+    return database_app.load()
+
+
+def is_empty():
+    return not any(lines.read(jobs.configure().database))
+
+
+@pytest.mark.parametrize("trouble", ["refuse", "stall"])
+def test_while_the_database_is_away_plain_jobs_run_and_held_ones_wait(app, postgres_url, proxy, trouble):
+    link = proxy(postgres_url)
+    app.env["JOBS_DATABASE_URL"] = link.url
+    app.write(TASKS)
+    tasks, worker = app.load(), app.worker()
+    tasks.fair.send("acme", -1)
+    app.wait_for("fair")
+    wait_until(is_empty)
+    getattr(link, trouble)()
+    with jobs.bulk():
+        for n in range(1500):
+            tasks.fair.send("acme", n)
+        for n in range(50):
+            tasks.ordered.send("key", n)
+    tasks.plain.send()
+    app.wait_for("plain", timeout=60)
+    worker.wait_for_log("held jobs wait")
+    assert len(app.records("fair")) == 1
+    link.resume()
+    worker.wait_for_log("The database is back")
+    wait_until(lambda: len({each["n"] for each in app.records("fair")}) == 1501, 60)
+    assert [each["n"] for each in app.wait_for("ordered", 50)] == list(range(50))
+    assert worker.log.count("WARNING") == 1
+
+
+def test_a_held_job_that_kills_its_process_alone_is_dead(database_app, tasks):
+    database_app.worker()
+    with jobs.bulk():
+        tasks.killer.send("acme")
+        for n in range(20):
+            tasks.fair.send("acme", n)
+    (letter,) = wait_until(lambda: jobs.dead.search(queue="default"), 100, interval=0.5)
+    assert (letter.actor, letter.reason) == ("killer", "crash")
+    wait_until(is_empty, 60)
+    assert {each["n"] for each in database_app.records("fair")} == set(range(20))
+
+
+def test_a_stopping_worker_finishes_its_jobs_and_leaves_the_rest_in_order(database_app, tasks):
+    first = database_app.worker("--threads", "1")
+    with jobs.bulk():
+        for n in range(200):
+            tasks.fair.send("acme", n, 0.01)
+    database_app.wait_for("fair", 20)
+    assert first.stop() == 0
+    database_app.worker("--threads", "1")
+    wait_until(is_empty)
+    assert sorted(each["n"] for each in database_app.wait_for("fair", 200)) == list(range(200))
+
+
+def test_a_frozen_worker_loses_its_jobs_to_another_and_then_works_again(database_app, tasks):
+    frozen = database_app.worker("--threads", "1")
+    tasks.fair.send("acme", 0, 1)
+    (started,) = database_app.wait_for("started")
+    frozen.signal(signal.SIGSTOP, group=True)
+    other = database_app.worker()
+    assert database_app.wait_for("fair", timeout=60)[0]["pid"] != started["pid"]
+    assert other.stop() == 0
+    frozen.signal(signal.SIGCONT, group=True)
+    tasks.fair.send("acme", 1)
+    database_app.wait_for("fair", n=1)
+    wait_until(is_empty)
+
+
+def test_one_line_behind_a_wide_limit_leaves_no_worker_idle(database_app, tasks):
+    database_app.worker("--processes", "2", "--threads", "3")
+    with jobs.bulk():
+        for n in range(30):
+            tasks.wide.send(n)
+    database_app.wait_for("wide", 6)
+    (database_app.directory / "enough").touch()
+    database_app.wait_for("wide", 30)
