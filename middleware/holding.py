@@ -60,17 +60,13 @@ class Holding(Middleware):
             fair_by = None if template is None else key_of(template, actor, "fair_by")
             self.actors[name] = _Terms(fair_by, guards, tuple((guard.kind, shared) for guard in others))
 
-    def queues_among(self, queues: Sequence[WorkQueue]) -> list[WorkQueue]:
-        """Those that have held jobs. Raises ConfigError if one needs a database, and there is none."""
-        names = {queue: {actor.actor_name for actor in queue.actors} & self.actors.keys() for queue in queues}
-        if self.broker.settings.database_url:
-            return [queue for queue, held in names.items() if held or queue.partitions]
-        for name in set().union(*names.values()):
-            if self.actors[name].fair_by is not None:
+    def check_database(self, queues: Sequence[WorkQueue]) -> None:
+        """Raises ConfigError if one of these queues needs a database, and there is none."""
+        for actor in (actor for queue in queues for actor in queue.actors):
+            if actor.options.get("fair_by") is not None and not self.broker.settings.database_url:
                 raise ConfigError(
-                    f"{name}: fair_by needs a database to keep waiting jobs in. Set JOBS_DATABASE_URL."
+                    f"{actor.actor_name}: fair_by needs a database to keep waiting jobs in. Set JOBS_DATABASE_URL."
                 )
-        return []
 
     def declare_limits(self) -> None:
         """Tell the database which limits can be set for this process's actors."""
@@ -113,8 +109,7 @@ class Holding(Middleware):
                 send.message.options[SENT_AT] = int((self.broker.clock() + send.delay) * 1e6)
 
     def applies_to(self, actor: dramatiq.Actor[Any, Any]) -> bool:
-        held = actor.actor_name in self.actors or self.broker.queues[actor.queue_name].partitions
-        return bool(held and self.broker.settings.database_url)
+        return bool(self.broker.settings.database_url)
 
     def wants(self, job: Job) -> bool:
         return job.held is not None and (job.held.gate is not None or job.held.must_leave)

@@ -17,7 +17,7 @@ def command(modules: tuple[str, ...], repartition: bool) -> None:
     broker = loader.load(modules)
     queues = [queue for queue in broker.served() if not isinstance(queue, Broadcast)]
     holding: Holding = broker.find(Holding)
-    holding.queues_among(queues)
+    holding.check_database(queues)
     broker.backend.provision(queues, repartition=repartition)
     for queue in queues:
         click.echo(

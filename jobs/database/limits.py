@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from jobs.core.limits import WEIGHT, DeclaredLimit, Limit, Limits
+from jobs.core.limits import EVERY_KEY, WEIGHT, DeclaredLimit, Limit, Limits
 from jobs.database import lines
 from jobs.database.engine import Database
 from jobs.database.sql import upsert
@@ -46,8 +46,12 @@ def in_force(database: Database) -> list[Limit]:
 
 
 def declare(database: Database, actors: Sequence[str], now: Sequence[DeclaredLimit]) -> None:
-    """Replace what is known of these actors. Other programs may declare others."""
-    if {each for each in declared(database) if each.actor in actors} == set(now):
+    """Replace what is known of these actors. Other programs may declare others.
+
+    Lines that wait for a limit that has changed or gone are woken.
+    """
+    before = {each for each in declared(database) if each.actor in actors}
+    if before == set(now):
         return
     table = declared_limits
     with database.transaction() as connection:
@@ -57,6 +61,7 @@ def declare(database: Database, actors: Sequence[str], now: Sequence[DeclaredLim
         for each in sorted(now, key=lambda each: each[:2]):
             new = upsert(connection, table).values(namespace=database.namespace, **each._asdict())
             connection.execute(new.on_conflict_do_nothing())
+    lines.wake(database, [Limit(each.kind, each.name, EVERY_KEY, None) for each in before.difference(now)])
 
 
 def declared(database: Database) -> list[DeclaredLimit]:

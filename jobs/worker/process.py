@@ -173,8 +173,10 @@ class Worker:
         return Report(worker, counters, time.monotonic() - self._prefetch.ticked < 10, time.process_time())
 
     def _prepare_holding(self, executor: Executor) -> Dispatcher | None:
-        """A process whose jobs are all plain never touches the database."""
-        if not (queues := self.broker.find(Holding).queues_among(self.queues)):
+        """Any queue may have held jobs, as an earlier deploy may have had a limit there."""
+        queues = [queue for queue in self.queues if not isinstance(queue, Broadcast)]
+        self.broker.find(Holding).check_database(queues)
+        if not self.broker.settings.database_url:
             return None
         database = self.broker.database  # It says so if the extra is missing.
         from jobs.worker.held import dispatcher, mover

@@ -80,8 +80,8 @@ class AdaptiveWindow(Window):
         return self._plain_share < 0.05
 
     def move_with(self, mover: Mover | None) -> None:
-        if mover is not None and (held := [mover.wants(actor) for actor in self.queue.actors]).count(True):
-            self._mover, self._plain_share = mover, float(not all(held))
+        if mover is not None:
+            self._mover, self._plain_share = mover, float(not all(map(mover.wants, self.queue.actors)))
 
     def has_work(self, now: float) -> bool:
         """Within the last second. A glance would flicker, and each new window sends some jobs round again."""

@@ -76,14 +76,16 @@ def test_a_user_who_may_not_create_tables_is_told_so_and_works_once_they_exist(a
 
 
 @pytest.mark.slow
-def test_fair_by_without_a_database_is_refused_and_plain_jobs_never_load_its_library(app):
+def test_fair_by_without_a_database_is_refused_and_neither_plain_workers_nor_senders_load_its_library(app):
     app.write(TASKS)
     for command in ("declare", "worker"):
         refused = app.cli(command, "tasks")
         assert refused.returncode and "fair_by needs a database" in refused.stderr
-    app.worker("--queues", "plain", env={"JOBS_DATABASE_URL": f"sqlite:///{app.directory}/jobs.db"})
+    app.worker("--queues", "plain")
     app.load().plain.send()
     assert app.wait_for("plain")[0]["imported"] is False
+    send = "import sys, tasks; tasks.fair.send('acme'); assert 'sqlalchemy' not in sys.modules"
+    app.run(send, env={"JOBS_DATABASE_URL": f"sqlite:///{app.directory}/jobs.db"})
 
 
 @pytest.mark.parametrize(

@@ -122,3 +122,18 @@ def test_one_line_behind_a_wide_limit_leaves_no_worker_idle(database_app, tasks)
     database_app.wait_for("wide", 6)
     (database_app.directory / "enough").touch()
     database_app.wait_for("wide", 30)
+
+
+def test_jobs_that_were_held_run_after_a_deploy_that_drops_their_limit(database_app):
+    source = "import jobs, ledger\n@jobs.actor({})\ndef task(n): ledger.record('ran', n=n)"
+    database_app.write(source.format("rate_limit='1/h'"))
+    first, tasks = database_app.worker(), database_app.load()
+    for n in range(10):
+        tasks.task.send(n)
+    wait_until(
+        lambda: database_app.records("ran") and sum(1 for _ in lines.read(jobs.configure().database)) == 9
+    )
+    assert first.stop() == 0
+    database_app.write(source.format(""))
+    database_app.worker()
+    assert {each["n"] for each in database_app.wait_for("ran", 10)} == set(range(10))

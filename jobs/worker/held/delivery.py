@@ -17,7 +17,7 @@ from jobs.database.taking import Return, Taken
 if TYPE_CHECKING:
     from jobs.worker.held.gates import Gates, OpenGate
 
-LONGEST_PARK = 300.0  # So that a limit that a deploy has changed reaches every line in the end.
+LONGEST_PARK = 300.0  # No line is stranded, even if the change that should wake it is missed.
 
 
 class HeldDelivery:
