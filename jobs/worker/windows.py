@@ -81,7 +81,8 @@ class AdaptiveWindow(Window):
 
     def move_with(self, mover: Mover | None) -> None:
         if mover is not None:
-            self._mover, self._plain_share = mover, float(not all(map(mover.wants, self.queue.actors)))
+            self._mover = mover
+            self._plain_share = 0.0 if set(map(mover.wants, self.queue.actors)) == {True} else 1.0
 
     def has_work(self, now: float) -> bool:
         """Within the last second. A glance would flicker, and each new window sends some jobs round again."""
