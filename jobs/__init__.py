@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from jobs.core.outcomes import Reject, Retry
     from jobs.events import Event, apublish, listen, publish, subscriber
     from jobs.execution.on_dead import DeadJob
+    from jobs.history import reschedule, search
     from jobs.inspection.control import cancel, lag, lookup, pause, resume
     from jobs.inspection.limits import clear_limit, set_limit, set_weight
     from jobs.middleware.breaker import Breaker
@@ -72,7 +73,9 @@ __all__ = [
     "pause",
     "publish",
     "queue",
+    "reschedule",
     "resume",
+    "search",
     "send",
     "set_limit",
     "set_weight",
@@ -93,6 +96,7 @@ _HOMES = {
     "events": "Event apublish listen publish subscriber",
     "core.job": "current",
     "execution.on_dead": "DeadJob",
+    "history": "reschedule search",
     "inspection.control": "cancel lag lookup pause resume",
     "inspection.limits": "clear_limit set_limit set_weight",
     "middleware.breaker": "Breaker",

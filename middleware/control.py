@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import time
 from collections import deque
@@ -9,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from dramatiq import Message
 from dramatiq.middleware import Interrupt
 
 from jobs.client.hooks import Middleware
@@ -17,6 +19,7 @@ from jobs.core.errors import RedisUnavailable
 from jobs.core.job import Job
 from jobs.core.logs import about
 from jobs.core.outcomes import Defer, Done, Outcome
+from jobs.core.queues import WorkQueue
 from jobs.redis import controls
 
 if TYPE_CHECKING:
@@ -31,6 +34,13 @@ _RELOAD_EVERY = 3600.0
 
 class Cancelled(Interrupt):
     """Raised in a running job that has been cancelled. `except Exception` does not catch it."""
+
+
+def mark_of(queue: str, message: Message[Any], state: str | bytes | None) -> str:
+    """What cancels one stay of a job in the broker's delays, and neither its copy nor a later retry."""
+    packed = state.encode() if isinstance(state, str) else state or b""
+    stay = f"{queue} {message.message_id} {message.options.get('eta')} ".encode() + packed
+    return f"rescheduled:{hashlib.blake2b(stay, digest_size=16).hexdigest()}"
 
 
 class Control(Middleware):
@@ -52,6 +62,12 @@ class Control(Middleware):
             self._drop(job)
             return CANCELLED
         return Defer(0, "paused") if job.queue.name in self.paused else None
+
+    def is_replaced(self, queue: WorkQueue, message: Message[Any], state: str | bytes | None) -> bool:
+        if self.cancelled and (mark := mark_of(queue.name, message, state)) in self.cancelled:
+            self._dropped.append(mark)
+            return True
+        return False
 
     def after_worker_boot(self, broker: Any, worker: Any) -> None:
         """No job has been taken yet, so none slips past an earlier cancel or pause."""

@@ -16,6 +16,7 @@ from jobs.middleware.control import Control
 from jobs.middleware.cron import Cron
 from jobs.middleware.expiry import Expiry
 from jobs.middleware.fan_in import FanIn
+from jobs.middleware.history import History
 from jobs.middleware.holding import Holding
 from jobs.middleware.idempotency import Idempotency
 from jobs.middleware.metrics import Metrics
@@ -34,7 +35,17 @@ if TYPE_CHECKING:
 
 
 def defaults(broker: Broker) -> list[dramatiq.Middleware]:
-    observers = [Sentry(), OpenTelemetry(), Metrics(), Tracking(), FanIn(), Cron(), OnDead(), Aborts()]
+    observers = [
+        Sentry(),
+        OpenTelemetry(),
+        Metrics(),
+        Tracking(),
+        History(),
+        FanIn(),
+        Cron(),
+        OnDead(),
+        Aborts(),
+    ]
     fences = [Ordering(), Control(), Expiry(), PoisonFence()]
     breaker, concurrency, rate = CircuitBreaker(), ConcurrencyLimit(), RateLimit()
     holding = Holding([rate, concurrency, breaker])

@@ -20,6 +20,7 @@ from jobs.app.unheeded import Unheeded
 from jobs.backends.base import Backend
 from jobs.client.actor import check_may_move
 from jobs.client.hooks import Middleware, overrides
+from jobs.client.recorder import Recorder
 from jobs.client.sender import Send, Sender
 from jobs.core.counters import Counters
 from jobs.core.durations import check_delay, parse_millis
@@ -72,10 +73,17 @@ class Servers:
     store: Store
     clock: Callable[[], float] = time.time
     sleep: Callable[[float], None] = time.sleep
+    recorder: Recorder | None = None  # With the history on.
 
     @classmethod
     def real(cls, settings: Settings) -> Servers:
-        return cls(settings, backends.connect(settings), Store(settings.redis_url, settings.namespace))
+        made = cls(settings, backends.connect(settings), Store(settings.redis_url, settings.namespace))
+        if not settings.history:
+            return made
+        if not settings.database_url:
+            raise ConfigError("history needs a database to keep it in. Set JOBS_DATABASE_URL.")
+        # The recorder's connections are its own, so that slow writes keep none from the held jobs.
+        return dataclasses.replace(made, recorder=Recorder(made.database, made.store))
 
     @cached_property
     def database(self) -> Database:
@@ -92,6 +100,8 @@ class Servers:
 
     def close(self) -> None:
         self.backend.close()
+        if self.recorder is not None:
+            self.recorder.close()
         self.store.close()
         if "database" in vars(self):
             self.database.close()

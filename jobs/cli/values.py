@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -21,6 +22,20 @@ def seconds(value: str) -> float:
         raise click.BadParameter(
             str(error).replace("the value=", "").replace(", or pass a timedelta", "")
         ) from None
+
+
+def instant(value: str) -> datetime:
+    try:
+        if (read := datetime.fromisoformat(value.strip())).tzinfo is not None:
+            return read
+    except ValueError:
+        pass
+    raise click.BadParameter(f"{value!r:.80} is not a time with a zone, such as 2030-01-31T09:00Z.")
+
+
+def moment(value: str) -> datetime | timedelta:
+    """A time, or a duration before now."""
+    return instant(value) if re.match(r"\s*\d{4}-", value) else timedelta(seconds=seconds(value))
 
 
 def size(value: str) -> int:

@@ -43,6 +43,12 @@ def _cores() -> int:
     default="text",
     envvar="JOBS_LOG_FORMAT",
 )
+@click.option(
+    "--log-successes",
+    is_flag=True,
+    envvar="JOBS_LOG_SUCCESSES",
+    help="Log a line for each job that succeeds.",
+)
 def command(modules: tuple[str, ...], queues: list[str] | None, http: str | None, **given: Any) -> None:
     """Run the jobs of the actors that these modules declare."""
     if not modules and not os.environ.get("DJANGO_SETTINGS_MODULE"):

@@ -55,6 +55,12 @@ class Middleware(dramatiq.Middleware):
     def after_send(self, send: Send, error: Error | None) -> None:
         """`send.status` says how it went. Errors here are logged."""
 
+    def is_replaced(
+        self, queue: WorkQueue, message: dramatiq.Message[Any], state: str | bytes | None
+    ) -> bool:
+        """Whether a copy stands in for this delayed job, which is then dropped unseen. It must not block."""
+        return False
+
     # Running, on the job's thread. For an async actor these run off the event loop, in the job's context.
 
     def applies_to(self, actor: dramatiq.Actor[Any, Any]) -> bool:

@@ -153,6 +153,8 @@ class Sender:
             counters.count_unrouted(send.message.actor_name)
         if status != "diverted":
             counters.count_send(send.label, "unrouted" if send.outgoing.unrouted else send.status)
+        if (recorder := self._broker.servers.recorder) and send.status == "sent" and send.queue is not None:
+            recorder.sent(send, send.queue)
         for guard in reversed(send.guards):
             try:
                 guard.after_send(send, error)

@@ -18,6 +18,7 @@ HEADER = "x-jobs-carry"
 _MAX_BYTES = 64_000  # All headers must fit one frame of 128 KiB.
 _OURS = {
     "retries", "eta", "unknown_since", "quarantined", "redelivered", "order_key", "idempotency_key", "priority",
+    "rescheduled",
 }  # fmt: skip
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from jobs.core.errors import Error
 from jobs.core.limits import PAUSED, Limit, blocker, stored_key
 from jobs.core.lines import FIRST_POSITION, ORDERED_GATE
 from jobs.database.engine import Database
@@ -19,6 +21,7 @@ WAITING = lines.c.size > sa.literal_column("0")
 EMPTY = lines.c.size == sa.literal_column("0")
 PARKED = lines.c.wake_at.is_not(None)
 STEP = 1000
+_IN_LINE = held.c.taker.is_(None) & held.c.expires_at.is_distinct_from(0)
 
 
 class Backlog(NamedTuple):
@@ -72,13 +75,19 @@ def busiest(database: Database, count: int, queue: str | None = None) -> list[Ke
         return [Key(name, key, total, _reason(why)) for name, key, total, why in rows]
 
 
-def read(database: Database, *, queue: str | None = None, job_id: str | None = None) -> Iterator[HeldJob]:
-    """The held jobs, oldest first, in steps that each take one short transaction."""
+def read(
+    database: Database, *, queue: str | None = None, job_id: str | None = None, waiting: bool = False
+) -> Iterator[HeldJob]:
+    """The held jobs, oldest first, in steps that each take one short transaction.
+
+    With `waiting`, only those that no process has taken and nobody has cancelled.
+    """
     query = sa.select(
         *held.c["id", "job_id", "actor"], *lines.c["queue", "key"], *held.c["held_at", "body", "headers"]
     )
     query = query.join_from(held, lines, lines.c.id == held.c.line).where(_ours(database, queue))
     query = query if job_id is None else query.where(held.c.job_id == stored_key(job_id))
+    query = query.where(_IN_LINE) if waiting else query
     after = 0
     while True:
         with database.transaction(write=False) as connection:
@@ -107,6 +116,26 @@ def hurry(database: Database, job_id: str) -> bool:
         first = held.update().where(held.c.job_id == stored_key(job_id), held.c.line.in_(unordered))
         connection.execute(first.values(position=FIRST_POSITION))
     return bool(found)
+
+
+@contextmanager
+def removing(database: Database, job_id: str) -> Iterator[list[HeldJob]]:
+    """Take a waiting job out of its line, for good unless the block raises."""
+    with database.transaction() as connection:
+        its_lines = sa.select(held.c.line).where(_job(database, job_id), _IN_LINE)
+        locked = _lock(lines.c.id.in_(its_lines)).add_columns(*lines.c["queue", "key", "gate", "size"])
+        found = []
+        for line, queue, key, gate, size in connection.execute(locked).all():
+            if gate.startswith(ORDERED_GATE):
+                raise Error(f"The job {job_id} is ordered, so it cannot have a delay.")
+            its = (held.c.job_id == stored_key(job_id)) & (held.c.line == line) & _IN_LINE
+            query = sa.select(*held.c["id", "actor", "held_at", "body", "headers"]).where(its)
+            rows = connection.execute(query.with_for_update()).all()
+            connection.execute(held.delete().where(held.c.id.in_([row.id for row in rows])))
+            emptied = {"wake_at": None, "blocked_by": None} if size == len(rows) else {}
+            connection.execute(lines.update().filter_by(id=line).values(size=size - len(rows), **emptied))
+            found += [HeldJob(job_id, row.actor, queue, key, *row[2:]) for row in rows]
+        yield found
 
 
 def purge(database: Database, queue: str, key: str | None = None) -> int:

@@ -104,3 +104,28 @@ declared_limits = sa.Table(
     Column("keyed", Boolean, nullable=False),
     Column("value", Text),
 )
+
+# One row for each attempt, and one for a job that waits, runs, or ended without one. Its latest is its state.
+history = sa.Table(
+    "jobs_history",
+    metadata,
+    Column("id_hash", BigInteger, primary_key=True, autoincrement=False),  # Of the namespace and the id.
+    Column("queue", Text, primary_key=True),  # An event has the same id in every group.
+    Column("at", Double, primary_key=True),
+    Column("namespace", Text, nullable=False),
+    Column("arguments", Text, nullable=False),  # A JSON object.
+    Column("job_id", Text, nullable=False),
+    Column("actor", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("sent_at", Double, nullable=False),
+    Column("attempts", BigInteger, nullable=False),
+    Column("worker", Text),
+    Column("duration", Double),  # Set if the row is an attempt's. The others go once there is a later one.
+    Column("reason", Text),
+    Column("error", Text),
+    Column("due_at", Double),
+    Column("body", LargeBinary),  # Of a job in the broker's delays, so that a copy can be sent.
+    Column("retry_state", Text),
+    sa.Index("jobs_history_at", "namespace", "at"),
+    partial_index("jobs_history_not_done", "namespace", "at", where="state <> 'done'"),
+)

@@ -23,7 +23,7 @@ from jobs.core.job import Job
 from jobs.core.logs import about
 from jobs.core.outcomes import DONE, Again, Dead, Defer, Done, Outcome
 from jobs.core.text import describe, shorten
-from jobs.execution import judging, on_dead
+from jobs.execution import judging, on_dead, recording
 from jobs.execution.judging import Failures as Failures
 from jobs.execution.stalls import Stalls
 from jobs.redis import holds
@@ -51,6 +51,7 @@ class Completion:
         self.pending: set[Job] = set()
         self.stalls = Stalls()
         self.keeps_errors = False  # For whoever looks at a job after its end.
+        self.log_successes = False
         self._broker = broker
         self._later = later
         self._failures = failures
@@ -58,7 +59,7 @@ class Completion:
     def start(self, job: Job, outcome: Outcome) -> None:
         if job.plain and outcome is DONE:
             job.delivery.complete()
-            self._count(job, outcome)
+            self._record(job, outcome)
             if job.ordering is not None:
                 job.ordering.finish(job)
         else:
@@ -141,7 +142,7 @@ class Completion:
         if isinstance(outcome, Dead):
             replacement = self._letter(job, outcome)
         elif job.ordering is None:
-            replacement = self._retry(job, outcome)
+            replacement = job.state["retry"] = self._retry(job, outcome)
         else:
             job.state["retry_state"] = state = self._retry_state(job, outcome.after)
             if job.queue.partitions:
@@ -203,7 +204,7 @@ class Completion:
                 delivery.complete()
             else:
                 delivery.dead_letter()
-        self._watch(job, [partial(self._count, job, outcome), partial(_log, job, outcome)])
+        self._watch(job, [partial(self._record, job, outcome), partial(_log, job, outcome)])
         self._watch(job, [partial(hook, self._broker, job) for hook in after])
         self._watch(job, [partial(guard.observe, job, outcome) for guard in reversed(job.guards)])
         if job.ordering is not None and isinstance(outcome, Again | Defer):
@@ -241,12 +242,16 @@ class Completion:
             idempotency_key=job.options.get("idempotency_key"),
         )
 
-    def _count(self, job: Job, outcome: Outcome) -> None:
+    def _record(self, job: Job, outcome: Outcome) -> None:
         actor = job.actor.actor_name if job.actor else UNKNOWN_ACTOR
         counted = self._broker.counters.of(job.queue.name, actor)
         counted.count_outcome(outcome.kind, outcome.reason)
         if job.started:
             counted.count_run(max(job.waited, 0.0), job.duration)
+        if (recorder := self._broker.servers.recorder) is not None:
+            recording.ended(recorder, job, outcome)
+        if self.log_successes and outcome == DONE:
+            log.info("Done in %s.", format_duration(job.duration), extra=about(job))
 
     def _watch(self, job: Job, observers: Iterable[Callable[[], object]]) -> None:
         for observer in observers:

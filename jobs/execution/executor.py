@@ -64,9 +64,10 @@ class Executor:
         self._failures = failures
         self._plans: dict[object, Plan] = {}
         self._revision = broker.revision
+        self._is_replaced = broker.hooks("is_replaced")
 
     def receive(self, queue: WorkQueue, delivery: Delivery, state: str | None = None) -> Job | None:
-        """Decode a delivery. One that its queue filters out is completed here."""
+        """Decode a delivery. One that its queue filters out, or that was rescheduled, is completed here."""
         try:
             message = queue.decode(delivery.body, delivery.headers)
             if message is None:
@@ -79,6 +80,10 @@ class Executor:
             job = Job(blank, delivery, queue, self._plan(None))
             job.verdict = Dead("malformed", str(error))
             return job
+        delayed = "eta" in message.options and delivery.delayed
+        if delayed and any(hook(queue, message, state) for hook in self._is_replaced):
+            delivery.complete()
+            return None
         name = message.actor_name
         if (actor := self.broker.actors.get(name)) is not None or name not in self.broker.aliases:
             return Job(message, delivery, queue, self._plan(actor))

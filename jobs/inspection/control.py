@@ -60,9 +60,12 @@ def cancel(message_id: str | UUID | dramatiq.Message[Any]) -> None:
     tracks.write(store, message_id, over=tracks.WAITING, state="cancelled")
     if get_broker().settings.database_url:
         database = get_broker().database
-        from jobs.database import lines
+        from jobs.database import history, lines
 
         lines.cancel(database, message_id)
+        if (recorder := get_broker().servers.recorder) is not None:
+            recorder.flush()
+        history.cancel(database, message_id)
 
 
 def cancel_and_report(message_id: str, attempt: int | None = None) -> str:

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from jobs import inspection
 from jobs.app.runtime import get_broker
+from jobs.client.recorder import dropped_total
 from jobs.core import background
 from jobs.core.errors import Error, RedisUnavailable
 from jobs.middleware.metrics import send_totals
@@ -85,6 +86,8 @@ def read() -> Iterator[Metric]:
         yield GaugeMetricFamily("jobs_workers", "Worker processes with a heartbeat.", len(snapshot.workers))
         with suppress(RedisUnavailable):
             yield _sends()
+            dropped = dropped_total(get_broker().store)
+            yield CounterMetricFamily("jobs_history_dropped", "Entries that the history dropped.", dropped)
 
 
 def _sends() -> Metric:

@@ -82,6 +82,7 @@ class Worker:
         self._chores: list[Periodic] = []
         executor, self._board = Executor(broker), Board(start.board)
         self._completion = executor.completion
+        self._completion.log_successes = start.options.log_successes
         self._plans = {name: Plan(broker, actor) for name, actor in broker.actors.items()}
         self._has_tasks = any(plan.is_async for plan in self._plans.values())
         tasks = start.options.tasks + sum(getattr(actor, "at_once", 0) for actor in broker.actors.values())

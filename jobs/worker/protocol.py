@@ -22,6 +22,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     max_memory: int | None = None
     log_level: str = "info"
     log_format: str = "text"
+    log_successes: bool = False
 
 
 class Start(msgspec.Struct, frozen=True, kw_only=True):

@@ -57,6 +57,29 @@ def upgrade() -> None:
     op.create_index("jobs_held_taken", "jobs_held", ["taker", "line"], **_where("taker IS NOT NULL"))
     op.create_index("jobs_held_waiting", "jobs_held", ["line", "position", "id"], **_where("taker IS NULL"))
     op.create_table(
+        "jobs_history",
+        sa.Column("id_hash", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("queue", sa.Text(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("namespace", sa.Text(), nullable=False),
+        sa.Column("arguments", sa.Text(), nullable=False),
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("actor", sa.Text(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("sent_at", sa.Double(), nullable=False),
+        sa.Column("attempts", sa.BigInteger(), nullable=False),
+        sa.Column("worker", sa.Text(), nullable=True),
+        sa.Column("duration", sa.Double(), nullable=True),
+        sa.Column("reason", sa.Text(), nullable=True),
+        sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("due_at", sa.Double(), nullable=True),
+        sa.Column("body", sa.LargeBinary(), nullable=True),
+        sa.Column("retry_state", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("id_hash", "queue", "at"),
+    )
+    op.create_index("jobs_history_at", "jobs_history", ["namespace", "at"])
+    op.create_index("jobs_history_not_done", "jobs_history", ["namespace", "at"], **_where("state <> 'done'"))
+    op.create_table(
         "jobs_limits",
         sa.Column("namespace", sa.Text(), nullable=False),
         sa.Column("kind", sa.Text(), nullable=False),

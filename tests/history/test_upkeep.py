@@ -1,0 +1,90 @@
+"""The history when it is off, old, or cut off from its database."""
+
+import pytest
+
+import jobs
+from jobs.client import recorder
+from support import wait_until
+from support.scraping import Endpoint
+
+TASKS = """
+    import jobs, ledger
+
+    @jobs.actor
+    def work(n: int, padding: str = ""):
+        ledger.record("work", n=n)
+"""
+
+
+def test_the_history_needs_a_database(app):
+    app.write(TASKS)
+    with pytest.raises(jobs.ConfigError, match="history needs a database"):
+        app.load(history="7d").work.send(1)
+
+
+def test_without_a_history_only_held_jobs_are_known(database_app):
+    database_app.configure()
+    assert jobs.search(state="held") == []
+    for call in (jobs.search, lambda: jobs.reschedule("some-id")):
+        with pytest.raises(jobs.ConfigError, match="The history is off"):
+            call()
+
+
+def test_a_failed_reschedule_leaves_the_job_as_it_was(database_app, proxy):
+    app, link = database_app, proxy(database_app.broker_url)
+    app.write(TASKS)
+    tasks = app.load(history="1d", broker_url=link.url)
+    message = tasks.work.with_options(delay="1h").send(1)
+    app.configure(broker_url=link.url, send_timeout="200ms")
+    link.refuse()
+    with pytest.raises((jobs.BrokerUnavailable, jobs.SendTimeout)):
+        jobs.reschedule(message)
+    app.configure(send_timeout="10s")
+    assert (jobs.reschedule(message), app.depth()) == ("delayed", 1)
+
+
+@pytest.mark.slow
+def test_old_entries_are_pruned_and_a_delayed_job_is_kept(database_app):
+    app = database_app
+    app.write(TASKS)
+    tasks = app.load(history="1s")
+    delayed, moved = (tasks.work.with_options(delay="1h").send(n) for n in (-1, -2))
+    jobs.reschedule(moved)
+    with jobs.bulk():
+        for n in range(2500):
+            tasks.work.send(n)
+    assert len(jobs.search(limit=5000)) == 2502
+    app.worker(env={"JOBS_HISTORY": "1s"})
+    app.wait_for("work", 2501)
+    wait_until(lambda: [job.id for job in jobs.search()] == [delayed.message_id])
+
+
+@pytest.mark.slow
+def test_a_stuck_database_stops_no_job_and_what_is_dropped_is_counted(app, postgres_url, proxy):
+    link, http = proxy(postgres_url), Endpoint()
+    app.env |= {"JOBS_DATABASE_URL": link.url, "JOBS_HISTORY": "1d"}
+    app.write(TASKS)
+    tasks, worker = app.load(database_url=postgres_url, history="off"), app.worker(http.option)
+    tasks.work.send(-1)
+    wait_until(lambda: app.cli("search", "--state=done", "--json").stdout.count('"id"'))
+    link.stall()
+    fitting = recorder.MOST_BYTES // 2**20
+    for n in range(fitting + 10):
+        tasks.work.send(n, "x" * 2**20)
+    app.wait_for("work", fitting + 11, timeout=90)
+    wait_until(lambda: (http.scrape()("jobs_history_dropped_total") or 0) >= 10)
+    link.resume()
+    worker.wait_for_log("The history has caught up")
+    assert worker.log.count("The history drops entries") == 1
+    assert 1 < len(jobs.search(state="done")) <= fitting + 1
+
+
+@pytest.mark.slow
+def test_a_sender_outlives_a_dead_database(app, postgres_url, proxy):
+    link = proxy(postgres_url)
+    link.refuse()
+    app.write(TASKS)
+    env = {"JOBS_DATABASE_URL": link.url, "JOBS_HISTORY": "1d"}
+    done = app.run("import tasks\nfor n in range(5): tasks.work.send(n)", env=env)
+    assert app.depth() == 5 and done.stderr.count("The history drops entries") == 1
+    assert recorder.dropped_total(app.configure().store) == 5
