@@ -84,6 +84,7 @@ def cost(count: int, rounds: int, publish: bool) -> None:
     """Send and drain no-op jobs, with the history off and on in turn."""
     about = conditions("sqlalchemy", "psycopg")
     with application() as app:
+        rates(app, "off", -100, 100)  # Declares the queue.
         runs = [rates(app, history, n * count, count) for n, history in enumerate(["off", "1d"] * rounds)]
         with psycopg.connect(app.env["JOBS_DATABASE_URL"]) as connection:
             [(kept,)] = connection.execute("SELECT count(*) FROM jobs_history WHERE state = 'done'")

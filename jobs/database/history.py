@@ -45,7 +45,7 @@ def _writes(row: Any, insert: Any) -> tuple[Any, Any]:
     current = sa.select(*values.values()).where(row.duration.is_not(None) | ~_has_later(row))
     return (
         history.delete().where(row.worker.is_not(None), earlier, history.c.duration.is_(None)),
-        insert(history).from_select(list(values), current).on_conflict_do_nothing(),
+        insert(history).from_select(list(values), current),
     )
 
 
@@ -88,15 +88,26 @@ def write(database: Database, entries: Sequence[Entry]) -> None:
         for each in entries
         if each.duration is not None or each.at > ended.get((each.id_hash, each.queue), -1)
     ]
+    try:
+        _write(database, entries, repeated=False)
+    except sa.exc.IntegrityError:  # Looking out for repeats makes a write half as dear again.
+        _write(database, entries, repeated=True)
+
+
+def _write(database: Database, entries: Sequence[Entry], repeated: bool) -> None:
+    shared = {"in_namespace": database.namespace}
     with database.transaction(by_index=True) as connection:
+        given: Any
         if connection.dialect.name == "sqlite":
-            rows = [{f"each_{name}": value for name, value in asdict(each).items()} for each in entries]
-            for statement in _ON_SQLITE:
-                connection.execute(statement, [row | {"in_namespace": namespace} for row in rows])
+            given = [
+                {f"each_{name}": value for name, value in asdict(each).items()} | shared for each in entries
+            ]
+            delete, insert = _ON_SQLITE
+            connection.execute(delete, given)
         else:
             spelt = [replace(each, body=f"\\x{each.body.hex()}") if each.body else each for each in entries]
-            text = msgspec.json.encode(spelt).decode()
-            connection.execute(_ON_POSTGRESQL, {"entries": text, "in_namespace": namespace})
+            insert, given = _ON_POSTGRESQL, {"entries": msgspec.json.encode(spelt).decode()} | shared
+        connection.execute(insert.on_conflict_do_nothing() if repeated else insert, given)
 
 
 def search(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal
 from uuid import UUID
@@ -24,7 +25,7 @@ from jobs.history.searching import HISTORY_IS_OFF, held_entry, is_off, up_to_dat
 from jobs.inspection.control import id_of
 from jobs.middleware.control import mark_of
 from jobs.middleware.holding import SENT_AT
-from jobs.redis import controls
+from jobs.redis import controls, tracks
 
 if TYPE_CHECKING:
     from jobs.database.engine import Database
@@ -137,6 +138,8 @@ def _send_copy(entry: Entry, message: Message[Any], seconds: float) -> Entry:
     state = retry_state.pack(message, original.options if original else {})
     copy = OutgoingJob.of(queue, entry.body, options | {"order_key": None}, due if seconds else 0.0, state)
     raise_first(broker.backend.store([copy], broker.settings.send_timeout))
+    with suppress(RedisUnavailable):  # As at a send, a job goes even if it cannot be tracked.
+        tracks.write(broker.store, message.message_id, over=tracks.WAITING, due_in=seconds)
     moved = msgspec.structs.replace(entry, at=at, worker=None, duration=None, reason="rescheduled")
     if seconds:
         return msgspec.structs.replace(moved, state="delayed", due_at=due, retry_state=state)

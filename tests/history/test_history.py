@@ -30,6 +30,9 @@ TASKS = """
         if attempt <= failures:
             raise ValueError(f"no\\0 {attempt}")
 
+    @jobs.actor(track=True)
+    def tracked(): ...
+
     @jobs.actor
     def slow(until: str):
         while not Path(until).exists():
@@ -166,6 +169,14 @@ def test_a_delayed_job_is_listed_moved_and_run_now(app, tasks):
     with pytest.raises(jobs.Error, match="is done. Only a delayed or a held"):
         jobs.reschedule(message)
     assert len(app.records("charge", order_id=6)) == 1
+
+
+def test_a_tracked_job_is_remembered_until_its_new_time(tasks):
+    message = tasks.tracked.with_options(delay="1h").send()
+    jobs.reschedule(message, delay="30d")
+    store = tasks.tracked.broker.store
+    assert store.call(lambda client: client.ttl(store.key("track", message.message_id))) > 30 * 86400
+    assert jobs.lookup(message).state == "delayed"
 
 
 def test_a_cancelled_job_shows_at_once_and_stays_cancelled(tasks):

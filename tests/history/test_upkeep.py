@@ -30,6 +30,15 @@ def test_without_a_history_only_held_jobs_are_known(database_app):
             call()
 
 
+def test_a_message_sent_twice_is_one_job_and_costs_no_other_its_entry(database_app):
+    database_app.write(TASKS)
+    work = database_app.load(history="1d").work
+    twice = work.message(1)
+    for message in (twice, twice, work.message(2)):
+        work.broker.enqueue(message)
+    assert sorted(job.arguments["n"] for job in jobs.search()) == [1, 2]
+
+
 def test_a_failed_reschedule_leaves_the_job_as_it_was(database_app, proxy):
     app, link = database_app, proxy(database_app.broker_url)
     app.write(TASKS)
