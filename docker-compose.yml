@@ -9,6 +9,8 @@ x-app: &app
     JOBS_BROKER_URL: amqp://shop:${RABBITMQ_PASSWORD:-shop}@rabbitmq:5672/%2F
     JOBS_REDIS_URL: redis://redis:6379/0
     DATABASE_URL: postgresql://shop:${POSTGRES_PASSWORD:-shop}@postgres:5432/shop
+    JOBS_DATABASE_URL: postgresql://shop:${POSTGRES_PASSWORD:-shop}@postgres:5432/shop
+    JOBS_HISTORY: 7d
     SHOP_OUTBOX: "1"
     ALLOWED_HOSTS: localhost,127.0.0.1
   depends_on:

@@ -94,6 +94,7 @@ def main():
         open(Path(directory, "worker.log"), "w+") as log,
     ):
         os.environ.update(JOBS_BROKER_URL=rabbitmq.url, JOBS_REDIS_URL=redis.url, JOBS_NAMESPACE="demo")
+        os.environ["JOBS_DATABASE_URL"] = f"sqlite:///{directory}/jobs.db"
         broker = jobs.configure()
         try:
             run_shop(log)

@@ -21,10 +21,11 @@ from jobs.client.hooks import Middleware
 from jobs.client.queue_limits import Credits, Length, Limits, Refusal, read_limits
 from jobs.client.sender import Send
 from jobs.core.durations import format_duration
-from jobs.core.errors import ConfigError, Error, QueueFull, RedisUnavailable
+from jobs.core.errors import ConfigError, DatabaseUnavailable, Error, QueueFull, RedisUnavailable
 from jobs.core.queues import WorkQueue
 from jobs.core.rates import Pace
 from jobs.execution.overflow import evict, evict_unsent
+from jobs.middleware.holding import Holding
 from jobs.redis.credits import Tally
 from jobs.redis.lua import CLOCK
 from jobs.redis.throttled import throttled_counts
@@ -154,6 +155,10 @@ class Backpressure(Middleware):
         except RedisUnavailable as error:
             log.debug("Throttled jobs do not count for now. %s", error)
             throttled = 0
+        try:
+            throttled += sum(each.held for each in self.broker.find(Holding).backlogs(queue.name).values())
+        except DatabaseUnavailable as error:
+            log.debug("Held jobs do not count for now. %s", error)
         return Length(depth.ready if depth else 0, throttled)
 
     def _evict(self, send: Send, queue: WorkQueue, gate: _Gate, length: Length) -> bool:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import dramatiq
 
 from jobs.client.hooks import Middleware
 from jobs.client.sender import Send
+from jobs.core import background
 from jobs.core.arguments import arguments_of
-from jobs.core.errors import ConfigError
+from jobs.core.errors import ConfigError, DatabaseUnavailable
 from jobs.core.job import Job
 from jobs.core.keys import Key
 from jobs.core.limits import CONCURRENCY, DeclaredLimit, blocker, stored_key
-from jobs.core.lines import Gate
+from jobs.core.lines import Backlog, Gate
 from jobs.core.logs import about
 from jobs.core.outcomes import Dead, Defer, Outcome
 from jobs.core.queues import BROADCAST, WorkQueue
@@ -26,6 +29,7 @@ from jobs.middleware.scopes import LimitGuard, key_of, owner_of
 log = logging.getLogger("jobs.job")
 
 SENT_AT = "sent_at"  # In microseconds, since a message's own time cannot tell the jobs of a burst apart.
+_PATIENCE = 3
 _WAITS = ("rate_limit", "concurrency", "breaker", "redis")
 
 
@@ -44,6 +48,7 @@ class Holding(Middleware):
     def __init__(self, limits: list[LimitGuard[Any]]) -> None:
         self.actors: dict[str, _Terms] = {}  # Those whose jobs are held.
         self._limits = limits
+        self._outage, self._resting_until = "", 0.0
 
     def after_declare_actor(self, broker: dramatiq.Broker, actor: dramatiq.Actor[Any, Any]) -> None:
         name, template = actor.actor_name, actor.options.get("fair_by")
@@ -86,6 +91,23 @@ class Holding(Middleware):
                 keyed = scope.keyed if value else has_key
                 found.append(DeclaredLimit(guard.kind, name, scope.owner, actor.queue_name, keyed, value))
         return found
+
+    def backlogs(self, queue: str | None = None) -> dict[str, Backlog]:
+        """The held jobs of each queue. A database that is down or hangs costs its callers little time."""
+        if not self.broker.settings.database_url:
+            return {}
+        database = self.broker.database
+        from jobs.database import lines
+
+        if time.monotonic() >= self._resting_until:
+            try:
+                return background.start("backlogs", partial(lines.backlogs, database, queue)).result(
+                    _PATIENCE
+                )
+            except TimeoutError:
+                self._outage = f"The database at {database.address} has not answered for {_PATIENCE} s."
+                self._resting_until = time.monotonic() + _PATIENCE
+        raise DatabaseUnavailable(self._outage)
 
     def line_of(self, job: Job, order_key: str | None) -> tuple[str, Gate]:
         """A job's key and its gate. The key is its `fair_by`, or else its order's, or else its first limit's."""

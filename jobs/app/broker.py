@@ -382,7 +382,17 @@ class Broker(dramatiq.Broker):
         raise ConfigError("This broker has no join(). In a test, use jobs.testing.Harness and its run_all().")
 
     def flush(self, queue_name: str) -> None:
-        self.backend.purge(self.work_queue(queue_name))
+        self.purge(self.work_queue(queue_name))
+
+    def purge(self, queue: WorkQueue) -> int:
+        """Delete the jobs that are ready or held, and say how many."""
+        count = self.backend.purge(queue)
+        if self.settings.database_url:
+            database = self.database
+            from jobs.database import lines
+
+            count += lines.purge(database, queue.name)
+        return count
 
     def flush_all(self) -> None:
         for name in self.queues:

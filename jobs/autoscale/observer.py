@@ -67,7 +67,7 @@ class Observer:
 
     def _load(self, queue: inspection.QueueStatus) -> QueueLoad:
         running, partitions = queue.running or 0, None
-        if queue.partitions:
+        if queue.partitions and not queue.held:  # A held key can run on any process.
             in_use = max(sum(depth > 0 for depth in queue.partitions), running, 1)
             partitions = min(in_use, len(queue.partitions))
         return QueueLoad(

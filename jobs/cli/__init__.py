@@ -28,6 +28,7 @@ COMMANDS = {
     "cancel": "Cancel a queued, delayed or running job.",
     "pause": "Stop all workers from taking a queue's jobs.",
     "resume": "Let a paused queue run again.",
+    "limit": "Set, clear and list limits and weights at run time.",
     "purge": "Delete the waiting jobs of a queue.",
     "move": "Move the waiting jobs of a queue to another.",
     "declare": "Create the queues and subscriptions.",

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import shlex
+
 import click
 
 from jobs.app import loader
 from jobs.inspection.control import cancel_and_report, id_of, pause, resume
 from jobs.inspection.depths import find_queue
+
+_KEY = click.option("--key", help="Only the held jobs of this key, such as one tenant.")
 
 
 @click.command("cancel")
@@ -20,19 +24,26 @@ def cancel_command(ids: tuple[str, ...]) -> None:
 
 @click.command("pause")
 @click.argument("queues", nargs=-1, required=True)
-def pause_command(queues: tuple[str, ...]) -> None:
+@_KEY
+def pause_command(queues: tuple[str, ...], key: str | None) -> None:
     """Have all workers stop starting the jobs of QUEUES. Running jobs finish, and sends are still accepted."""
     broker = loader.load(discover=False)
     for name in [find_queue(broker, queue) for queue in queues]:
-        pause(name)
-        click.echo(f"Paused {name}. To undo it, run: jobsctl resume {name}")
+        pause(name, key=key)
+        what = name if key is None else shlex.join([name, "--key", key])
+        click.echo(f"Paused {_named(name, key)}. To undo it, run: jobsctl resume {what}")
 
 
 @click.command("resume")
 @click.argument("queues", nargs=-1, required=True)
-def resume_command(queues: tuple[str, ...]) -> None:
+@_KEY
+def resume_command(queues: tuple[str, ...], key: str | None) -> None:
     """Let paused QUEUES run again."""
     loader.load(discover=False)
     for queue in queues:
-        resume(queue)
-        click.echo(f"Resumed {queue.strip()}.")
+        resume(queue, key=key)
+        click.echo(f"Resumed {_named(queue.strip(), key)}.")
+
+
+def _named(queue: str, key: str | None) -> str:
+    return queue if key is None else f"the key {key!r} of {queue}"

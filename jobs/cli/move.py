@@ -11,7 +11,7 @@ import click
 
 from jobs.app import loader
 from jobs.app.broker import Broker
-from jobs.cli.purge import existing_queue, tell_purged
+from jobs.cli.purge import existing_queue, held_count, tell_purged
 from jobs.cli.terminal import progress_shown
 from jobs.core.queues import WorkQueue
 from jobs.core.text import plural
@@ -58,6 +58,8 @@ def _say_what_stays(broker: Broker, queue: WorkQueue) -> None:
     (depth,), (dead,) = broker.backend.depths([queue]), broker.backend.dead_depths([queue.name])
     if depth and depth.ready:
         click.echo(f"{queue.name} now has {plural(depth.ready, 'job')} ready.")
+    if held := held_count(broker, queue):
+        click.echo(f"It keeps {plural(held, 'held job')}, which only its own workers can run.")
     if depth and depth.consumers:
         click.echo(f"Workers still serve {queue.name}, and keep the jobs that they hold.")
     if delayed := broker.backend.waiting()[0]:

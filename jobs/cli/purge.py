@@ -10,19 +10,31 @@ from jobs.backends.base import Depth
 from jobs.client.hooks import Middleware
 from jobs.core.errors import ConfigError
 from jobs.core.queues import WorkQueue, queue_named
-from jobs.core.text import suggest
+from jobs.core.text import plural, suggest
+from jobs.inspection import limits
+from jobs.middleware.holding import Holding
 
 
 @click.command("purge")
 @click.argument("queue")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
-def command(queue: str, yes: bool) -> None:
-    """Delete the jobs that are ready in QUEUE. Running, delayed and dead ones stay."""
+@click.option("--key", help="Drop only the held jobs of this key.")
+def command(queue: str, yes: bool, key: str | None) -> None:
+    """Delete the jobs that are ready or held in QUEUE. Running, delayed and dead ones stay."""
     broker = loader.load(discover=False)
     found, depth = existing_queue(broker, queue)
+    if key is not None:
+        name = limits.keyed_queue(found.name)
+        if not yes:
+            click.confirm(f"Drop the held jobs of {key!r} in {name}?", abort=True)
+        click.echo(
+            f"Cancelled {plural(limits.drop_key(name, key), 'job')} of {key!r}. Workers drop them now."
+        )
+        return
+    held = held_count(broker, found)
     if not yes:
-        click.confirm(f"Delete {depth.ready:,} jobs from {found.name}?", abort=True)
-    deleted = broker.backend.purge(found)
+        click.confirm(f"Delete {depth.ready + held:,} jobs from {found.name}?", abort=True)
+    deleted = broker.purge(found)
     tell_purged(broker, found)
     click.echo(f"Deleted {deleted:,} jobs from {found.name}.")
 
@@ -34,6 +46,10 @@ def existing_queue(broker: Broker, name: str) -> tuple[WorkQueue, Depth]:
         namespace = broker.settings.namespace
         raise ConfigError(f"There is no queue {name!r} in the namespace {namespace!r}.{suggest(name, known)}")
     return found, depth
+
+
+def held_count(broker: Broker, queue: WorkQueue) -> int:
+    return sum(each.held for each in broker.find(Holding).backlogs(queue.name).values())
 
 
 def tell_purged(broker: Broker, queue: WorkQueue) -> None:

@@ -63,6 +63,8 @@ def _page(look: Snapshot | str) -> RenderableType:
         table(queue_headers, map(_queue_row, look.queues)) if look.queues else "No queues yet.",
         f"\nDelayed jobs: {look.delayed:,}" + (f", and {look.parked:,} parked\n" if look.parked else "\n"),
     ]
+    if look.database_error:
+        parts.append(Text(printable(f"Held jobs are unknown. {look.database_error}\n")))
     if look.workers:
         parts.append(table(worker_headers, map(_worker_row, look.workers)))
     elif look.workers is None:
@@ -95,6 +97,8 @@ def _notes(queue: QueueStatus) -> Iterator[str]:
         yield f"{queue.prefetched:,} prefetched"
     if queue.throttled:
         yield f"{queue.throttled:,} throttled"
+    if queue.held:
+        yield f"{queue.held:,} held"
     if queue.partitions:
         yield plural(len(queue.partitions), "partition")
     for index in queue.hot_partitions:

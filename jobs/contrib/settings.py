@@ -16,14 +16,17 @@ from jobs.core.errors import ConfigError
 _KNOWN = (*DEFAULTS, *OBJECTS)
 
 
-def read_jobs_setting(value: object, beside: Container[str]) -> dict[str, Any]:
-    """Check it, and give its keys in lower case. `beside` has the names of the framework's other settings."""
+def read_jobs_setting(value: object, beside: Container[str], *more: str) -> dict[str, Any]:
+    """Check it, and give its keys in lower case. `beside` has the names of the framework's other settings.
+
+    `more` are keys that only this framework has.
+    """
     if not isinstance(value, Mapping):
         raise ConfigError(f"JOBS must be a dict, and is a {type(value).__name__}.")
     given: dict[str, Any] = {}
     for written, each in value.items():
         name = str(written).strip().lower()
-        if name not in _KNOWN:
+        if name not in (*_KNOWN, *more):
             raise ConfigError(f"JOBS has no setting {written!r}.{setting_advice(name)}")
         if name in given:
             raise ConfigError(f"JOBS has {name!r} twice, in different spellings.")

@@ -54,6 +54,14 @@ class Line:
     last_turn: float  # The latest among all lines of its key.
 
 
+class Backlog(NamedTuple):
+    """The held jobs of a queue that no process has taken."""
+
+    held: int
+    ready: int  # Those that wait only for a thread.
+    blocked: dict[str, int]  # The others, by what last refused their line, or else as "line".
+
+
 class Pick(NamedTuple):
     line: Line
     turn: float

@@ -40,6 +40,7 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     paused: list[str] = []
     running: dict[str, int] = {}
     prefetched: dict[str, int] = {}
+    gated: dict[str, int] = {}  # Held jobs that it has at hand, which wait for a limit or an earlier job.
     backlogs: dict[str, int] = {}  # The ready copies in its own queue of each broadcast.
     finished: dict[str, int] = {}  # Attempts since it started, by queue.
     quarantined: dict[str, int] = {}  # Among those that are running or prefetched.
@@ -55,6 +56,9 @@ class QueueStatus(msgspec.Struct, frozen=True, kw_only=True):
     dead: int | None
     partitions: list[int] = []
     hot_partitions: list[int] = []
+    # The jobs in the database. Each also counts as ready if it waits only for a thread, or else as throttled.
+    held: int | None = 0
+    held_by: dict[str, int] = {}  # The throttled ones, by cause.
     # The rest comes from Redis.
     running: int | None = None
     prefetched: int | None = None
@@ -76,7 +80,7 @@ class QueueStatus(msgspec.Struct, frozen=True, kw_only=True):
     def shown_ready(self) -> int | None:
         """For people. The broker cannot count a broadcast, whose copies wait at each worker."""
         if not self.name.startswith(BROADCAST):
-            return self.ready
+            return None if self.held is None else self.ready
         return None if self.waiting is None else self.waiting - (self.prefetched or 0) - (self.throttled or 0)
 
     @property
@@ -92,6 +96,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     parked: int
     workers: list[Worker] | None
     redis_error: str | None = None
+    database_error: str | None = None
 
 
 class Finding(msgspec.Struct, frozen=True):

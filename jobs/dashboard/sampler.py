@@ -37,6 +37,9 @@ class Sampler:
         self._redis = Source(
             "Redis", "Plain jobs keep running and guarded ones wait. States, workers and rates are unknown."
         )
+        self._database = Source(
+            "The database", "Plain jobs keep running. Held jobs wait, and cannot be counted."
+        )
         self._recent: deque[tuple[float, Snapshot | None, list[Worker] | None]] = deque()
         self._totals: deque[tuple[float, figures.Row]] = deque()
         self._background: dict[str, Any] = {}
@@ -62,6 +65,8 @@ class Sampler:
 
     def _refresh(self) -> None:
         half = self._broker.read(self._read_broker)
+        if half is not None and get_broker().settings.database_url:
+            half = self._read_database(half)
         unknown = half, None, dict.fromkeys(_FROM_REDIS)
         snapshot, workers, parts = self._redis.read(lambda: self._read_redis(half)) or unknown
         self._snapshot, now = snapshot, time.time()
@@ -80,8 +85,10 @@ class Sampler:
             **parts,
             **self._with_trends(figures.totals(queues, snapshot)),
             "at": now,
-            "good_for": _GOOD_FOR + 3 * (self._broker.took + self._redis.took),
-            "outages": [source.outage for source in (self._broker, self._redis) if source.outage],
+            "good_for": _GOOD_FOR + 3 * (self._broker.took + self._redis.took + self._database.took),
+            "outages": [
+                source.outage for source in (self._broker, self._redis, self._database) if source.outage
+            ],
             "queues": queues,
             "queues_known": snapshot is not None,
         }
@@ -90,6 +97,10 @@ class Sampler:
         snapshot = snapshots.of_broker(get_broker())
         self._read_patterns(snapshot)
         return snapshot
+
+    def _read_database(self, half: Snapshot) -> Snapshot:
+        whole = self._database.read(lambda: snapshots.with_held(get_broker(), half))
+        return whole or snapshots.without_held(half, self._database.error)
 
     def _read_redis(
         self, half: Snapshot | None

@@ -29,6 +29,10 @@ class Source:
         """A server that is far away, or has many queues, is slow without being down."""
         return min(_LEAST_PATIENCE + 2 * self.took, _MOST_PATIENCE)
 
+    @property
+    def error(self) -> str:
+        return self.outage["error"] if self.outage else ""
+
     def read(self, action: Callable[[], T]) -> T | None:
         """None, with an `outage`, if it fails or takes too long. A late answer is out of date, and dropped."""
         if self._reading is None or self._reading.done():

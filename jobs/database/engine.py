@@ -53,7 +53,8 @@ class Database:
         self._pid = os.getpid()
         parts = sa.make_url(url)
         self._sqlite = parts.drivername == "sqlite"
-        self.address = str(parts.database) if self._sqlite else f"{parts.host or ''}:{parts.port or 5432}"
+        host, port = parts.host or parts.query.get("host", ""), parts.port or parts.query.get("port", 5432)
+        self.address = str(parts.database) if self._sqlite else f"{host}:{port}"
         if self._sqlite:
             self._engine = sa.create_engine(parts, creator=self._open_sqlite, hide_parameters=True)
         else:

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from jobs.core.errors import Error
 from jobs.core.limits import PAUSED, Limit, blocker, stored_key
-from jobs.core.lines import FIRST_POSITION, ORDERED_GATE
+from jobs.core.lines import FIRST_POSITION, ORDERED_GATE, Backlog
 from jobs.database.engine import Database
 from jobs.database.sql import NOW
 from jobs.database.tables import held, lines
@@ -22,14 +22,6 @@ EMPTY = lines.c.size == sa.literal_column("0")
 PARKED = lines.c.wake_at.is_not(None)
 STEP = 1000
 _IN_LINE = held.c.taker.is_(None) & held.c.expires_at.is_distinct_from(0)
-
-
-class Backlog(NamedTuple):
-    """The held jobs of a queue that no process has taken."""
-
-    held: int
-    ready: int  # Those that wait only for a thread.
-    blocked: dict[str, int]  # The others, by the guard that last refused their line, where that is known.
 
 
 class Key(NamedTuple):
@@ -49,20 +41,20 @@ class HeldJob(NamedTuple):
     headers: bytes
 
 
-def backlogs(database: Database) -> dict[str, Backlog]:
+def backlogs(database: Database, queue: str | None = None) -> dict[str, Backlog]:
     """A limit that is not holding a line back shows only once a worker has tried it."""
     due = sa.func.coalesce(lines.c.wake_at, 0) <= NOW
     single = lines.c.blocked_by.is_not(None) | lines.c.gate.startswith(ORDERED_GATE)
     ready = sa.case((~due | lines.c.taker.is_not(None), 0), (single, 1), else_=lines.c.size)
     query = sa.select(lines.c.queue, lines.c.blocked_by, sa.func.sum(lines.c.size), sa.func.sum(ready))
-    query = query.where(_ours(database), WAITING).group_by(lines.c.queue, lines.c.blocked_by)
+    query = query.where(_ours(database, queue), WAITING).group_by(lines.c.queue, lines.c.blocked_by)
     found: dict[str, Backlog] = {}
     with database.transaction(write=False) as connection:
-        for queue, blocked_by, size, runnable in connection.execute(query):
-            total, all_ready, blocked = found.get(queue) or (0, 0, Counter[str]())
-            if blocked_by and size > runnable:
-                blocked[_reason(blocked_by) or ""] += size - runnable
-            found[queue] = Backlog(total + size, all_ready + runnable, blocked)
+        for name, blocked_by, size, runnable in connection.execute(query):
+            total, all_ready, blocked = found.get(name) or (0, 0, Counter[str]())
+            if size > runnable:
+                blocked[_reason(blocked_by) or "line"] += size - runnable
+            found[name] = Backlog(total + size, all_ready + runnable, blocked)
     return found
 
 
@@ -138,30 +130,42 @@ def removing(database: Database, job_id: str) -> Iterator[list[HeldJob]]:
         yield found
 
 
-def purge(database: Database, queue: str, key: str | None = None) -> int:
-    """Delete the jobs that wait now in a queue, or for one key of it, in bounded steps. Returns how many."""
-    chosen = _ours(database, queue) & (sa.true() if key is None else lines.c.key == stored_key(key))
+def cancel_key(database: Database, queue: str, key: str) -> int:
+    """Cancel the jobs that are held now for one key, in bounded steps. Returns how many."""
+    theirs = held.c.line.in_(sa.select(lines.c.id).where(_ours(database, queue), lines.c.key == key))
     with database.transaction(write=False) as connection:
-        found = list(
-            connection.scalars(sa.select(lines.c.id).where(chosen, WAITING).order_by(lines.c.id.desc()))
-        )
+        found = connection.scalars(sa.select(held.c.id).where(theirs, _IN_LINE).order_by(held.c.id)).all()
+    for start in range(0, len(found), STEP):
+        with database.transaction(by_index=True) as connection:
+            connection.execute(
+                held.update().where(held.c.id.in_(found[start : start + STEP])).values(expires_at=0)
+            )
+    return len(found)
+
+
+def purge(database: Database, queue: str) -> int:
+    """Delete the jobs that are held now in a queue, in bounded steps. Returns how many."""
+    with database.transaction(write=False) as connection:
+        query = sa.select(lines.c.id).where(_ours(database, queue), WAITING)
+        found = list(connection.scalars(query.order_by(lines.c.id.desc())))
         newest = connection.scalar(sa.select(sa.func.max(held.c.id))) or 0
     total = 0
     while found:
         with database.transaction(by_index=True) as connection:
             left = 10 * STEP
-            for line in connection.scalars(_lock(lines.c.id.in_(found[-100:]))).all() or [found[-1]]:
+            for line in found[:-101:-1]:
+                connection.execute(_lock(lines.c.id == line))
                 waiting = sa.select(held.c.id).where(held.c.line == line, held.c.taker.is_(None))
                 doomed = waiting.where(held.c.id + 0 <= newest).limit(left).correlate(None)
                 count = connection.execute(held.delete().where(held.c.id.in_(doomed))).rowcount
-                emptied = {"wake_at": None, "blocked_by": None} if count < left else {}
+                opened = {"wake_at": None, "blocked_by": None}  # The job that it waited for has gone.
                 connection.execute(
-                    lines.update().filter_by(id=line).values(size=lines.c.size - count, **emptied)
+                    lines.update().filter_by(id=line).values(size=lines.c.size - count, **opened)
                 )
                 total, left = total + count, left - count
                 if not left:
                     break
-                found.remove(line)
+                found.pop()
     return total
 
 

@@ -6,10 +6,12 @@ import fcntl
 import hashlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,14 +36,20 @@ print("\\n" + json.dumps({name: ",".join(value) if isinstance(value, (list, tupl
 
 def run(modules: Sequence[str], dashboard: str | None, say: Callable[[str], None]) -> None:
     """Returns only by an exception, such as KeyboardInterrupt."""
-    if missing := [name for name in ("watchfiles", "waitress", "flask") if find_spec(name) is None]:
+    if missing := [
+        name for name in ("watchfiles", "waitress", "flask", "alembic") if find_spec(name) is None
+    ]:
         raise SetupError(f"This needs {' and '.join(missing)}. Install jobs with its 'dev' extra.")
     import watchfiles
 
     has_app = bool(modules or os.environ.get("DJANGO_SETTINGS_MODULE"))
     environment = dict(os.environ) | (_settings_of(modules) if has_app else {})
     with ExitStack() as stack:
-        _start_servers(environment, stack, say)
+        home = cache(lambda: stack.enter_context(_home()))
+        own_broker = not environment.get("JOBS_BROKER_URL", "").strip()
+        _start_servers(environment, stack, home, say)
+        if own_broker:  # The jobs of a broker that others use must not be held in a file here.
+            _choose_database(environment, home, say)
         dashboard = dashboard or f"{HOST}:{_usual_port(DASHBOARD_PORT)}"
         stack.enter_context(_command(["dashboard", "--bind", dashboard, "--playground"], environment))
         say(f"Dashboard: http://{dashboard}")
@@ -65,20 +73,31 @@ def _settings_of(modules: Sequence[str]) -> dict[str, str]:
     return {f"JOBS_{name.upper()}": value for name, value in given.items() if name in DEFAULTS}
 
 
-def _start_servers(environment: dict[str, str], stack: ExitStack, say: Callable[[str], None]) -> None:
-    home = None
+def _start_servers(
+    environment: dict[str, str], stack: ExitStack, home: Callable[[], Path], say: Callable[[str], None]
+) -> None:
     for variable, (kind, usual) in _SERVERS.items():
         if url := environment.get(variable, "").strip():
             say(f"{kind.__name__}: using the configured one at {address(url.split(',')[-1])}")
             continue
-        home = home or stack.enter_context(_home())
-        server = kind(home / kind.__name__.lower(), port=_usual_port(usual))
+        server = kind(home() / kind.__name__.lower(), port=_usual_port(usual))
         stack.enter_context(server)
         # The local broker's user is RabbitMQ's default, so the URL needs no password.
         environment[variable] = url = server.url.replace("guest:guest@", "")
         say(f"{kind.__name__}: {HOST}:{server.port}, with its data in {server.directory}")
         if server.port != usual:
             say(f"  Port {usual} is taken. For your application: export {variable}={url}")
+
+
+def _choose_database(
+    environment: dict[str, str], home: Callable[[], Path], say: Callable[[str], None]
+) -> None:
+    if not environment.get("JOBS_DATABASE_URL", "").strip():
+        url = environment["JOBS_DATABASE_URL"] = f"sqlite:///{home() / 'jobs.db'}"
+        environment.setdefault("JOBS_HISTORY", "1d")
+        say(
+            f"Database: SQLite. For commands and run-time limits: export JOBS_DATABASE_URL={shlex.quote(url)}"
+        )
 
 
 def _usual_port(port: int) -> int:

@@ -33,7 +33,8 @@ def diagnose(snapshot: Snapshot) -> list[Finding]:
     if snapshot.redis_error is None:
         try:
             throttled = throttled_by_reason(store)
-            actors = {queue: outlines.of_queue(store, snapshot.workers or (), queue) for queue in throttled}
+            limited = {*throttled, *(queue.name for queue in snapshot.queues if queue.held_by)}
+            actors = {queue: outlines.of_queue(store, snapshot.workers or (), queue) for queue in limited}
             return list(diagnosis.explain(snapshot, throttled, open_breakers(store), actors, name))
         except RedisUnavailable as error:
             snapshot = replace(snapshot, redis_error=str(error))

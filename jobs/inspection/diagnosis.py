@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from jobs.core.durations import format_duration
@@ -19,6 +20,10 @@ _GUARDS = {
     "concurrency": "a concurrency limit",
     "idempotency": "a running job with the same idempotency key",
     "breaker": "a circuit breaker",
+    "line": "a limit or an earlier job of the same key",
+    "paused": "a paused key",
+    "retry": "an ordered job that is due to be tried again",
+    "redis": "an outage of Redis",
 }
 
 
@@ -34,6 +39,9 @@ def explain(
 ) -> Iterator[Finding]:
     if snapshot.redis_error:
         yield redis_down(snapshot.redis_error)
+    if snapshot.database_error:
+        text = f"{snapshot.database_error.rstrip('.')}. Plain jobs run, and held jobs wait."
+        yield Finding("problem", "database", text)
     if snapshot.parked:
         text = (
             f"{plural(snapshot.parked, 'delayed job')} came due for a queue that is missing. Parked jobs are "
@@ -45,7 +53,8 @@ def explain(
         yield from _stopped(queue, workers, broker) or _crowded(queue, workers)
         yield from _quarantined(queue.name, workers)
         yield from _breakers(queue.name, [each for each in breakers if each.queue == queue.name])
-        yield from _throttled(queue.name, throttled.get(queue.name, {}), actors.get(queue.name, ()))
+        causes = Counter(throttled.get(queue.name, {})) + Counter(queue.held_by)
+        yield from _throttled(queue.name, causes, actors.get(queue.name, ()))
         yield from _remarks(queue)
 
 
@@ -155,8 +164,9 @@ def _throttled(name: str, throttled: Mapping[str, int], told: Told) -> Iterator[
     actors = [actor for each in told for actor in (each or {}).values() if actor.queue == name]
     for guard, count in sorted(throttled.items()):
         text = f"{name} is throttled: {plural(count, 'job')} held back by {_GUARDS.get(guard, guard)}."
+        found = ((one.name, *limit) for one in actors for limit in one.limits.items())
         limits = sorted(
-            {f"{one.name} is limited to {one.limits[guard]}." for one in actors if guard in one.limits}
+            {f"{actor} is limited to {value}." for actor, kind, value in found if guard in (kind, "line")}
         )
         more = [f"And {len(limits) - _MOST_LIMITS} more."] * (len(limits) > _MOST_LIMITS)
         yield Finding("note", "throttled", " ".join([text, *limits[:_MOST_LIMITS], *more]), name)

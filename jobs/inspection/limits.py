@@ -65,6 +65,14 @@ def set_paused(queue: str, key: object, paused: bool) -> None:
     _write([Limit(PAUSED, keyed_queue(queue), _key(key), "yes" if paused else None)])
 
 
+def drop_key(queue: str, key: object) -> int:
+    """Cancel a key's held jobs, and say how many. Workers drop them, so callbacks and tracks hear of it."""
+    queue = keyed_queue(queue)
+    from jobs.database import lines
+
+    return lines.cancel_key(get_broker().database, queue, _key(key))
+
+
 def in_force() -> list[Limit]:
     database = get_broker().database
     from jobs.database import limits

@@ -1,4 +1,4 @@
-"""One picture of the queues and their workers, from the broker and Redis together."""
+"""One picture of the queues and their workers, from the broker, the database and Redis together."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from jobs.app.broker import Broker
 from jobs.backends.base import Depth
-from jobs.core.errors import RedisUnavailable
+from jobs.core.errors import ConfigError, DatabaseUnavailable, RedisUnavailable
 from jobs.core.queues import BROADCAST, WorkQueue, full_name, queue_named
 from jobs.core.status import QueueStatus, Snapshot, Worker
 from jobs.inspection import depths, statistics, trends
 from jobs.inspection.trends import Mark
+from jobs.middleware.holding import Holding
 from jobs.redis.controls import paused_queues
 from jobs.redis.heartbeats import MONTH, live_workers
 from jobs.redis.store import Store
@@ -27,6 +28,10 @@ _decode_marks = msgspec.json.Decoder(list[Mark]).decode
 
 def take(broker: Broker, names: Iterable[str] | None = None) -> Snapshot:
     snapshot = of_broker(broker, names)
+    try:
+        snapshot = with_held(broker, snapshot)
+    except (ConfigError, DatabaseUnavailable) as error:
+        snapshot = without_held(snapshot, str(error))
     try:
         return completed(broker.store, snapshot)
     except RedisUnavailable as error:
@@ -45,6 +50,18 @@ def of_broker(broker: Broker, names: Iterable[str] | None = None) -> Snapshot:
     return Snapshot(at=broker.clock(), queues=queues, delayed=delayed, parked=parked, workers=None)
 
 
+def with_held(broker: Broker, snapshot: Snapshot) -> Snapshot:
+    """Raises DatabaseUnavailable, or ConfigError if the database cannot be used."""
+    return replace(snapshot, queues=_with_database(broker, snapshot.queues))
+
+
+def without_held(snapshot: Snapshot, error: str) -> Snapshot:
+    queues = [
+        each if each.name.startswith(BROADCAST) else replace(each, held=None) for each in snapshot.queues
+    ]
+    return replace(snapshot, queues=queues, database_error=error)
+
+
 def completed(store: Store, snapshot: Snapshot) -> Snapshot:
     """The broker's half with Redis's. Raises RedisUnavailable."""
     workers = live_workers(store)
@@ -57,7 +74,7 @@ def sample(broker: Broker, queues: Sequence[WorkQueue]) -> None:
     due = [queue for queue in queues if trends.is_due(marks[queue.name], now)]
     if due:
         found = [queue for queue in _from_broker(broker, due) if queue.exists]
-        _with_redis(broker.store, found, live_workers(broker.store))
+        _with_redis(broker.store, _with_database(broker, found), live_workers(broker.store))
 
 
 def _from_broker(broker: Broker, queues: Sequence[WorkQueue]) -> list[QueueStatus]:
@@ -76,6 +93,16 @@ def _from_broker(broker: Broker, queues: Sequence[WorkQueue]) -> list[QueueStatu
     return list(map(status, [queue.name for queue in queues], broker.backend.depths(queues)))
 
 
+def _with_database(broker: Broker, queues: Sequence[QueueStatus]) -> list[QueueStatus]:
+    backlogs = broker.find(Holding).backlogs()
+    return [
+        replace(queue, ready=queue.ready + backlog.ready, held=backlog.held, held_by=dict(backlog.blocked))
+        if (backlog := backlogs.get(queue.name))
+        else queue
+        for queue in queues
+    ]
+
+
 def _with_redis(store: Store, queues: Sequence[QueueStatus], workers: Sequence[Worker]) -> list[QueueStatus]:
     totals, throttled, paused = statistics.read_totals(store), throttled_counts(store), paused_queues(store)
     now, marks = _read_marks(store, [queue.name for queue in queues])
@@ -86,7 +113,10 @@ def _with_redis(store: Store, queues: Sequence[QueueStatus], workers: Sequence[W
     statuses, fresh = [], {}
     for queue in queues:
         name, total = queue.name, totals[queue.name]
-        status = _with_workers(replace(queue, throttled=throttled.get(name, 0)), serving[name])
+        gated = Counter(line=sum(worker.gated.get(name, 0) for worker in serving[name]))
+        held_by = dict(Counter(queue.held_by) + gated)
+        count = None if queue.held is None else throttled.get(name, 0) + sum(held_by.values())
+        status = _with_workers(replace(queue, held_by=held_by, throttled=count), serving[name])
         mark = _mark(now, status, total, serving[name])
         trend = trends.trend(marks[name], mark)
         if queue.exists and trends.is_due(marks[name], now):
@@ -131,7 +161,9 @@ def _mark(now: float, queue: QueueStatus, total: Counter[str], workers: Sequence
         failed=failed,
         waits=total["runs"],
         wait_seconds=total["wait_ms"] / 1000,
-        whole=queue.running is not None and all(now - each.seen_at < LATE for each in workers),
+        whole=queue.running is not None
+        and queue.held is not None
+        and all(now - each.seen_at < LATE for each in workers),
     )
 
 

@@ -25,6 +25,7 @@ _PER_QUEUE = [
     ("ready", "ready", "Jobs that wait in the queue."),
     ("running", "running", "Jobs that are running."),
     ("throttled", "throttled", "Jobs that a limit or a breaker holds back."),
+    ("held", "held", "Jobs that wait in the database. Each also counts as ready or as throttled."),
     ("lag_seconds", "wait", "How long jobs wait to start."),
     ("dead", "dead", "Dead letters."),
     ("consumers", "consumers", "Consumers on the broker."),
@@ -70,7 +71,8 @@ class QueueMetrics(Collector):
 def read() -> Iterator[Metric]:
     """Raises BrokerUnavailable."""
     snapshot = inspection.snapshot()
-    yield _backends(True, redis=snapshot.workers is not None)
+    database = {"database": snapshot.database_error is None} if get_broker().settings.database_url else {}
+    yield _backends(True, redis=snapshot.workers is not None, **database)
     for name, field, meaning in _PER_QUEUE:
         family = GaugeMetricFamily(f"jobs_queue_{name}", meaning, labels=["queue", "group"])
         for queue in snapshot.queues:

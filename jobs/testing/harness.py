@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 from unittest import mock
 
@@ -73,6 +75,7 @@ class Harness:
         self._backend.prepare = self._served
         self._worker = InlineWorker(broker, self._backend, self._clock)
         self._connect = stores.connector(self._wait)
+        self._folder = self._undo.enter_context(TemporaryDirectory())
         self._undo.callback(self._restore, real)
         self._undo.callback(self._worker.close)
         self._patch(broker, "make_servers", self._servers)
@@ -250,6 +253,8 @@ class Harness:
         )
 
     def _servers(self, settings: Settings) -> Servers:
+        if settings.database_url:  # A test must never reach the real one.
+            settings = dataclasses.replace(settings, database_url=f"sqlite:///{self._folder}/jobs.db")
         store = Store("redis://memory", settings.namespace, self._connect)
         return Servers(settings, self._backend, store, self._clock.time, self._clock.skip)
 

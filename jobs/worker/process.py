@@ -144,7 +144,10 @@ class Worker:
             held[window.queue.name] += window.consumer.held
         for counts in counters:
             finished[counts.queue] += sum(counts.run)
-        held.update(self._dispatcher.gates.counts.copy() if self._dispatcher else ())
+        gated = Counter[str]()
+        if self._dispatcher is not None:
+            held.update(taken := self._dispatcher.gates.counts.copy())
+            gated.update({name: self._dispatcher.gates.shut_in(name) for name in taken})
         names, oldest = [queue.name for queue in self.queues], sorted(running, key=lambda job: job.started)
         suspects = [*self._quarantine.waiting.copy(), *(job for job in running if job.round_size)]
         worker = status.Worker(
@@ -164,7 +167,8 @@ class Worker:
             limited=sorted(self.broker.limited_queues().intersection(names)),
             paused=[name for name in names if name in self._prefetch.paused],
             running=dict(by_queue),
-            prefetched=dict(held - by_queue),
+            prefetched=dict(held - by_queue - gated),
+            gated=dict(+gated),
             backlogs=self._disclosures.backlogs(),
             finished=dict(finished),
             quarantined=dict(Counter(job.queue.name for job in suspects)),

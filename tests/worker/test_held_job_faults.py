@@ -137,3 +137,16 @@ def test_jobs_that_were_held_run_after_a_deploy_that_drops_their_limit(database_
     database_app.write(source.format(""))
     database_app.worker()
     assert {each["n"] for each in database_app.wait_for("ran", 10)} == set(range(10))
+
+
+def test_held_jobs_work_through_pgbouncer(app, shared_pgbouncer):
+    app.env["JOBS_DATABASE_URL"] = shared_pgbouncer.create_database()
+    app.write(TASKS)
+    tasks, worker = app.load(), app.worker("--processes", "2")
+    jobs.set_limit("fair", key="acme", concurrency=2)
+    with jobs.bulk():
+        for n in range(200):
+            tasks.fair.send(["acme", "bolt"][n % 2], n)
+    app.wait_for("fair", 200)
+    wait_until(is_empty)
+    assert worker.stop() == 0 and "WARNING" not in worker.log and len(app.records("fair")) == 200

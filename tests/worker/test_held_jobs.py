@@ -158,7 +158,6 @@ def test_a_limit_set_at_run_time_frees_one_key_and_clearing_it_holds_the_key_aga
     send_all(tasks.rated, [("acme", 20), ("acme", 21)])
     wait_until(lambda: lines.backlogs(jobs.configure().database)["rated"].blocked["rate_limit"] >= 20)
     assert not app.records("rated", n=21)
-    assert lines.purge(jobs.configure().database, "rated", "other") == 19
 
 
 def test_a_key_can_be_given_a_limit_that_the_code_does_not_declare(app, tasks):

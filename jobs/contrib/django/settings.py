@@ -10,6 +10,7 @@ from django.core import checks
 from django.db import router
 
 from jobs.app.runtime import get_broker
+from jobs.contrib.django.aliases import url_of
 from jobs.contrib.django.database import DjangoDatabase, alias_of
 from jobs.contrib.django.transactions import Transactions
 from jobs.contrib.settings import make_middleware, read_jobs_setting
@@ -21,7 +22,9 @@ _applied: dict[str, Any] = {}
 def apply_early() -> None:
     """Any app's models may declare actors, and those are named at once. `apply` reports what is wrong."""
     with suppress(ConfigError):
-        if (names := read_jobs_setting(getattr(settings, "JOBS", {}), ()).get("actor_names")) is not None:
+        if (
+            names := read_jobs_setting(getattr(settings, "JOBS", {}), (), "database").get("actor_names")
+        ) is not None:
             get_broker().given["actor_names"] = names
 
 
@@ -63,7 +66,11 @@ def check(**_: object) -> list[checks.CheckMessage]:
 
 def _read() -> tuple[dict[str, Any], str | None]:
     """The settings for the broker, and the outbox's database."""
-    given = read_jobs_setting(getattr(settings, "JOBS", {}), dir(settings))
+    given = read_jobs_setting(getattr(settings, "JOBS", {}), dir(settings), "database")
+    if (database := alias_of(given.pop("database", None), "JOBS['database']")) is not None:
+        if given.get("database_url"):
+            raise ConfigError("JOBS has both 'database' and 'database_url'. Keep one.")
+        given["database_url"] = url_of(database)
     alias = alias_of(given.pop("outbox", None), "JOBS['outbox']")
     if alias is not None:
         DjangoDatabase(alias)

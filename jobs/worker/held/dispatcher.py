@@ -93,7 +93,7 @@ class Dispatcher:
         self._taker = ""
         self._own: set[int] = set()  # The lines that the database has as ours.
         self._changes: list[Limit] = []
-        self._in_doubt = False
+        self._in_doubt = self._expiring = False
         self._silent = 0
         self._settled = self._refreshed = self._swept = 0.0
         self._sound_since = math.inf
@@ -207,7 +207,9 @@ class Dispatcher:
                     if refresh
                     else []
                 )
-                expired = round.take_expired(self._may_expire(), _MOST_JOBS) if refresh else {}
+                expired = (
+                    round.take_expired(self._may_expire(), _MOST_JOBS) if refresh or self._expiring else {}
+                )
                 if rooms or news.freed:
                     round.wake(news.freed)
                 empty = round.empty_among(idle)
@@ -227,6 +229,7 @@ class Dispatcher:
             if jobs:
                 served.finished, served.misses = served.pool.finished, 0
                 self.gates.add(served.queue, jobs)
+        self._expiring = sum(map(len, expired.values())) == _MOST_JOBS
         for name, jobs in expired.items():
             self.gates.add(self._served[name].queue, jobs, must_leave=True)
         if refresh:

@@ -1,0 +1,134 @@
+"""Held jobs as an operator counts, steers and removes them."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+import jobs
+from jobs import inspection
+from jobs.autoscale.observer import Observer
+from jobs.cli import main
+from jobs.monitoring import queues
+from jobs.testing import Harness
+from support import wait_until
+
+pytestmark = pytest.mark.slow
+
+TASKS = """
+    import jobs, ledger
+
+    jobs.queue("default", max_length=60)
+
+    @jobs.actor(rate_limit=jobs.Rate("1/h", per="{tenant}", name="hooks"), track=True)
+    def deliver(tenant):
+        ledger.record("delivered", tenant=tenant)
+"""
+
+
+def jobsctl(*arguments):
+    done = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.output
+
+
+def status(**expected):
+    def look():
+        (queue,) = inspection.snapshot(["default"]).queues
+        return queue if all(getattr(queue, name) == value for name, value in expected.items()) else None
+
+    return wait_until(look, interval=0.1)
+
+
+def metrics():
+    return {
+        (each.name, *each.labels.values()): each.value for family in queues.read() for each in family.samples
+    }
+
+
+def test_they_are_counted_everywhere_and_can_be_freed_dropped_and_purged(database_app):
+    app = database_app
+    app.write(TASKS)
+    tasks, worker = app.load(), app.worker()
+    sent = [tasks.deliver.send(tenant) for tenant in ("acme", "bolt", "core") for _ in range(20)]
+    status(held=57, throttled=57, ready=0, prefetched=0, waiting=57, held_by={"rate_limit": 57})
+    assert "57 held" in jobsctl("status")
+    assert "57 jobs held back by a rate limit" in jobsctl("doctor")
+    assert metrics()["jobs_queue_held", "default", ""] == 57 and metrics()["jobs_backend_up", "database"] == 1
+    (load,) = Observer(8, 25, lambda _: True, set()).view(0, inspection.snapshot()).queues
+    assert (load.ready, load.throttled) == (0, 57)
+    with pytest.raises(jobs.QueueFull):
+        for _ in range(1000):
+            tasks.deliver.send("core")
+
+    jobsctl("limit", "set", "hooks", "--key", "acme", "--rate", "100/s")
+    app.wait_for("delivered", 20, tenant="acme")
+    jobsctl("limit", "set", "default", "--key", "acme", "--weight", "2.5")
+    assert "jobsctl resume default --key 'a b'" in jobsctl("pause", "default", "--key", "a b")
+    listed = json.loads(jobsctl("limit", "list", "--json"))
+    assert {tuple(each.values()) for each in listed} == {
+        ("rate_limit", "hooks", "acme", "100/s"),
+        ("weight", "default", "acme", "2.5"),
+        ("paused", "default", "a b", "yes"),
+    }
+    jobsctl("limit", "clear", "deliver", "--key", "acme")
+    jobsctl("limit", "clear", "default", "--key", "acme", "--weight")
+    jobsctl("resume", "default", "--key", "a b")
+    assert "Nothing is set" in jobsctl("limit", "list")
+
+    before = status(ready=0, prefetched=0, running=0).held
+    assert "Cancelled 19 jobs of 'bolt'" in jobsctl("purge", "default", "--key", "bolt", "--yes")
+    status(held=before - 19, cancelled=19)
+    assert jobs.lookup(sent[39]).state == "cancelled"
+    assert worker.stop() == 0
+    assert f"Deleted {before - 19} jobs" in jobsctl("purge", "default", "--yes")
+    status(held=0, throttled=0, ready=0)
+
+
+def test_a_database_that_is_down_makes_them_unknown_and_is_named(app, postgres_url, proxy):
+    link = proxy(postgres_url)
+    app.env["JOBS_DATABASE_URL"] = link.url
+    app.write(TASKS)
+    tasks = app.load()
+    tasks.deliver.send("acme")
+    status(held=0, ready=1)
+    for trouble in (link.stall, link.refuse):
+        trouble()
+        queue = status(held=None)
+        assert (queue.throttled, queue.waiting, queue.shown_ready) == (None, None, None)
+        assert "database" in {each.code for each in inspection.diagnose(inspection.snapshot())}
+        assert metrics()["jobs_backend_up", "database"] == 0
+        assert ("jobs_queue_held", "default", "") not in metrics()
+        tasks.deliver.send("acme")
+
+
+def test_the_test_kit_never_reaches_the_real_database(app):
+    app.env["JOBS_DATABASE_URL"] = f"sqlite:///{app.directory}/real.db"
+    app.write(TASKS)
+    tasks = app.load()
+    with Harness() as harness:
+        jobs.set_limit("hooks", key="acme", rate="5/s")
+        tasks.deliver.send("acme")
+        harness.run_all()
+    assert len(app.records("delivered")) == 1 and not (app.directory / "real.db").exists()
+
+
+@pytest.mark.parametrize("engine", ["postgresql", "sqlite3"])
+def test_django_names_the_database_by_its_alias(app, postgres_url, engine):
+    port, name = postgres_url.rpartition(":")[2].split("/")
+    database = {"NAME": name, "USER": "postgres", "PASSWORD": "p@ss/#", "HOST": "127.0.0.1", "PORT": port}
+    database |= {"ENGINE": f"django.db.backends.{engine}"}
+    app.write(TASKS)
+    app.run(f"""
+        import django
+        from django.conf import settings
+        settings.configure(
+            INSTALLED_APPS=["jobs.contrib.django"], DATABASES={{"default": {database}}}, JOBS={{"database": "default"}}
+        )
+        django.setup()
+        import jobs, tasks
+        jobs.set_limit("hooks", key="acme", rate="5/s")
+        with django.db.connection.cursor() as cursor:
+            cursor.execute("SELECT value FROM jobs_limits")
+            assert cursor.fetchall() == [("5/s",)]
+    """)
