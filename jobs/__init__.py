@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from jobs.middleware.breaker import Breaker
     from jobs.middleware.concurrency import Concurrency
     from jobs.middleware.rate_limit import Rate
+    from jobs.scheduling.schedules import schedule, schedules, unschedule
     from jobs.workflows.aggregators import aggregator
     from jobs.workflows.fan_out import FanOut, FanOutReport, fan_out
     from jobs.workflows.gather import agather, gather
@@ -75,12 +76,15 @@ __all__ = [
     "queue",
     "reschedule",
     "resume",
+    "schedule",
+    "schedules",
     "search",
     "send",
     "set_limit",
     "set_weight",
     "subscriber",
     "testing",
+    "unschedule",
 ]  # fmt: skip
 
 # Names load at first use, so that the command line and the workers' parent stay small and quick.
@@ -102,6 +106,7 @@ _HOMES = {
     "middleware.breaker": "Breaker",
     "middleware.concurrency": "Concurrency",
     "middleware.rate_limit": "Rate",
+    "scheduling.schedules": "schedule schedules unschedule",
     "core.outcomes": "Reject Retry",
     "app.runtime": "configure",
 }

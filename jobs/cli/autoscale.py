@@ -26,6 +26,7 @@ from jobs.autoscale.targets.command import Command
 from jobs.autoscale.targets.heroku import API_URL, Heroku
 from jobs.autoscale.targets.local import Local
 from jobs.autoscale.targets.supervisor import Supervisor
+from jobs.autoscale.ticks import WithTicks
 from jobs.autoscale.waiting import WaitPolicy
 from jobs.cli import values, worker
 from jobs.core import logs
@@ -179,11 +180,12 @@ def command(**options: Any) -> None:
     broker = loader.load(given.modules)
     logs.set_up(given.log_level, given.log_format)
     names = _queue_names(broker, given.queues)
+    waits_for_ticks, ahead = broker.settings.database_url and not given.min, target.startup + given.interval
     autoscaler = Autoscaler(
         target,
         policy,
         Observer(given.processes * given.threads, given.grace, target.owns, broker.limited_queues()),
-        partial(inspection.snapshot, names),
+        WithTicks(broker, names, ahead) if waits_for_ticks else partial(inspection.snapshot, names),
         broker.store,
         interval=given.interval,
         dry_run=given.dry_run,

@@ -129,3 +129,22 @@ history = sa.Table(
     sa.Index("jobs_history_at", "namespace", "at"),
     partial_index("jobs_history_not_done", "namespace", "at", where="state <> 'done'"),
 )
+
+# The schedules set at run time.
+schedules = sa.Table(
+    "jobs_schedules",
+    metadata,
+    Column("namespace", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("actor", Text, nullable=False),
+    Column("queue", Text, nullable=False),
+    Column("body", LargeBinary, nullable=False),
+    Column("ticks", Text, nullable=False),  # A cron expression, or an interval as "@every 15m".
+    Column("timezone", Text, nullable=False),
+    Column("missed", Text, nullable=False),
+    Column("next_tick", BigInteger, nullable=False),  # The first that the broker has not confirmed.
+    Column("last_tick", BigInteger),
+    Column("wake_at", Double),  # Its next tick, or the end of a claim on that. Empty while it is paused.
+    Column("error", Text),  # Why its next tick could not be sent.
+    sa.Index("jobs_schedules_due", "namespace", "wake_at"),
+)

@@ -94,6 +94,7 @@ class Worker:
         self._timeouts = Timeouts(self._pools, self._completion, self._give_up)
         self._assignment = assignment.Assignment(broker, self.id, self.queues)
         self._dispatcher = self._prepare_holding(executor)
+        self._scheduler = self._prepare_scheduling()
         broker.store.batch_scripts()
 
     def pause(self, queue: str | None = None) -> None:
@@ -197,6 +198,14 @@ class Worker:
         self._prefetch.mover = mover.Mover(executor, made.nudge)
         return made
 
+    def _prepare_scheduling(self) -> list[Periodic]:
+        if not self.broker.settings.database_url:
+            return []
+        database = self.broker.database  # It says so if the extra is missing.
+        from jobs.scheduling.scheduler import Scheduler
+
+        return [Scheduler(self.broker, database, lambda: self.draining).chore]
+
     def _declare(self) -> bool:
         """Wait for the broker, which may be starting beside us."""
         while not self._stop.asked:
@@ -242,6 +251,7 @@ class Worker:
             Periodic("heartbeat", lambda: self._heartbeat.beat(self.report()), 1),
             Periodic("sampler", sample, lambda: SPACING * random.uniform(1, 1.1)),
             *self._disclosures.chores(),
+            *self._scheduler,
             Periodic("maintenance", broker.backend.maintain, 60, first=1),
             *(Periodic("hooks", partial(self._tick, hook), 1) for hook in broker.hooks("each_second")),
             *([Periodic("partitions", self._share, assignment.BEAT)] if self._assignment.queues else []),

@@ -17,6 +17,7 @@ from jobs.backends.rabbitmq.link import Link
 from jobs.core.errors import BrokerUnavailable
 
 _WINDOW = 5_000
+_WIDEST = 65_535
 _POLL = 0.25
 _QUIET_POLLS = 8
 
@@ -32,6 +33,8 @@ class QueueReading:
         self._timeout = timeout
         self._arrivals: SimpleQueue[RabbitDelivery | None] = mailbox()
         self._unacked: Unacked | None = None
+        # The messages of one consumer go back in their order, and those of several in any.
+        self._window = total if shared and total <= _WIDEST else min(total, _WINDOW)
         self._room = 0
         self._ready = total
         self._leaving = False
@@ -74,7 +77,7 @@ class QueueReading:
     def _open(self, connection: Connection) -> None:
         def opened(channel: Any) -> None:
             self._unacked = Unacked(self._link.batcher, channel, self._queue)
-            channel.basic_qos(prefetch_count=min(self.total, _WINDOW))
+            channel.basic_qos(prefetch_count=self._window)
             self._leave() if self._leaving else self._widen()
 
         connection.channel(on_open_callback=opened).add_on_close_callback(self._closed)
@@ -83,15 +86,19 @@ class QueueReading:
         unacked = self._unacked
         if unacked is None or not unacked.channel.is_open or unacked.last >= self.total:
             return
-        if self._room - len(unacked.open) + self._arrivals.qsize() <= _WINDOW // 2:
-            self._room += _WINDOW
+        spare = self._room - len(unacked.open) + self._arrivals.qsize()
+        if self._room < self.total and spare <= _WINDOW // 2:
+            self._room += self._window
             unacked.channel.basic_consume(
                 self._queue, lambda _, *got: self._arrivals.put(unacked.receive(*got))
             )
 
-    def _count(self) -> None:
+    def _count(self, sure: bool = False) -> None:
         def counted(frame: Any) -> None:
-            self._ready = frame.method.message_count
+            if frame.method.message_count or sure:
+                self._ready = frame.method.message_count
+            else:  # This answer may have overtaken our own deliveries, and the next one cannot.
+                self._count(sure=True)
 
         if self._unacked is not None and self._unacked.channel.is_open:
             self._widen()

@@ -1,0 +1,1 @@
+"""Schedules that are set at run time, and kept in the database."""
