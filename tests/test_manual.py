@@ -1,9 +1,12 @@
 """The README and the docs lead somewhere, name everything, and their core examples run."""
 
+import itertools
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 import jobs
 from jobs.cli import COMMANDS
@@ -61,3 +64,19 @@ def test_the_readmes_job_runs(app):
 def test_an_example_declares_its_actor(app, page):
     app.write(examples(f"docs/{page}")[0])
     assert [type(each) for each in vars(app.load()).values()].count(jobs.Actor) == 1
+
+
+def test_the_versions_page_has_what_ci_runs():
+    page = (ROOT / "docs/versions.md").read_text()
+    rows = {name: cells for name, *cells in re.findall(r"^\| ([a-z][\w-]*) \| (.+) \| (.+) \|$", page, re.M)}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = [*project["dependencies"], *itertools.chain(*project["optional-dependencies"].values())]
+    for name, lowest in (re.match(r"([\w-]+)[^>]*>=([\d.]+)", each).groups() for each in declared):
+        assert Version(rows[name][0]) == Version(lowest), name
+    for name, cells in rows.items():
+        pins = [(ROOT / f"requirements-{kind}.txt").read_text() for kind in ("oldest", "dev")]
+        assert cells == [", ".join(re.findall(rf"^{name}==([\w.]+)", each, re.M)) for each in pins], name
+    sources = ["Makefile", "jobs/dev/servers.py", "tests/support/postgres.py", "tests/support/mysql.py"]
+    text = "".join((ROOT / each).read_text() for each in sources)
+    servers = re.findall(r'(?:RABBITMQ_VERSION ?= ?"?|(?:server|postgresql|python)=)(\d[\d.]*)', text)
+    assert len(servers) >= 9 and [each for each in servers if not re.search(rf"\| {each}[ ,]", page)] == []

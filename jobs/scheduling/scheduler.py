@@ -14,7 +14,7 @@ from jobs.app.broker import Broker
 from jobs.client.sender import Send, capture
 from jobs.core.background import Periodic
 from jobs.core.cron import GRACE
-from jobs.core.errors import OUTAGES
+from jobs.core.errors import OUTAGES, DatabaseUnavailable
 from jobs.core.logs import OutageLog, printable
 from jobs.core.text import describe, shorten
 from jobs.database import schedules
@@ -42,6 +42,8 @@ class Scheduler:
             wait = schedules.seconds_until_due(self._database, actors, _POLL)
             while not wait and not self._stopping() and self._send_batch(actors):
                 pass
+        except DatabaseUnavailable as error:  # The dispatcher warns of it.
+            log.debug("Schedules wait. %s", error)
         except OUTAGES as error:
             self._outage.note(error)
         else:

@@ -196,6 +196,7 @@ class Worker:
             lambda name: self._tell(News(taker=name)),
         )
         self._prefetch.mover = mover.Mover(executor, made.nudge)
+        self._quarantine.database_is_behind = made.is_behind
         return made
 
     def _prepare_scheduling(self) -> list[Periodic]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from jobs.core.errors import RedisUnavailable
@@ -33,6 +34,7 @@ class Quarantine:
     def __init__(self, executor: Executor, threads: Pool, tasks: Pool) -> None:
         self.closed = False  # What waits goes back to the broker.
         self.waiting: dict[Job, None] = {}
+        self.database_is_behind: Callable[[], bool] = lambda: False
         self._store, self._completion = executor.broker.store, executor.completion
         self._threads, self._tasks = threads, tasks
         self._turn: list[Lease] = []
@@ -49,7 +51,7 @@ class Quarantine:
             return
         while self._turn:
             self._turn.pop().end()
-        rest = _LONGEST_COMPLETION if self._completion.pending else _ACKS_SENT
+        rest = _LONGEST_COMPLETION if self._completion.pending or self.database_is_behind() else _ACKS_SENT
         if self.waiting and time.monotonic() - self._busy_at > rest:
             with suppress(RedisUnavailable):
                 self._start(self._next_round())

@@ -88,12 +88,14 @@ class Dispatcher:
         self._executor, self._broker, self._prefetch = executor, executor.broker, prefetch
         self._database = database
         self._served = {queue.name: _Served(queue, pool) for queue in queues}
-        self._outage = OutageLog(log, "Plain jobs run, and held jobs wait. %s", "The database is back.")
+        self._outage = OutageLog(
+            log, "Plain jobs run, while schedules and held jobs wait. %s", "The database is back."
+        )
         self._woken = threading.Event()
         self._taker = ""
         self._own: set[int] = set()  # The lines that the database has as ours.
         self._changes: list[Limit] = []
-        self._in_doubt = self._expiring = False
+        self._in_doubt = self._expiring = self._settling = False
         self._silent = 0
         self._settled = self._refreshed = self._swept = 0.0
         self._sound_since = math.inf
@@ -107,6 +109,10 @@ class Dispatcher:
         """Without the database, what is left goes back when our lease ends."""
         self._woken.set()
         self._thread.stop(last_round=3)
+
+    def is_behind(self) -> bool:
+        """Whether a job that has ended would come again if the process died now."""
+        return self.gates.has_news or self._settling
 
     def nudge(self, queue: str) -> None:
         served = self._served[queue]
@@ -194,6 +200,7 @@ class Dispatcher:
 
     def _round(self, rooms: dict[_Served, int]) -> None:
         """One transaction: settle what has ended, read changes, and take more."""
+        self._settling = self.gates.has_news
         now, news, own = time.monotonic(), self.gates.settlement(), set[int]()
         refresh, idle = now - self._refreshed >= _REFRESH, [each.name for each in rooms if each.is_idle]
         for served in rooms:
@@ -224,7 +231,8 @@ class Dispatcher:
         except BaseException:
             self.gates.unsettle(news)
             raise
-        self._in_doubt, self._settled, self._own = False, now, (self._own & news.own) | own
+        self._in_doubt = self._settling = False
+        self._settled, self._own = now, (self._own & news.own) | own
         for served, jobs in taken.items():
             if jobs:
                 served.finished, served.misses = served.pool.finished, 0
