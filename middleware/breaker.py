@@ -171,8 +171,9 @@ class CircuitBreaker(LimitGuard[Breaker]):
 
     def _tell(self, job: Job, passage: _Passage, verdict: str) -> None:
         store, breaker, scope = self.broker.store, self._limits[job.actor_name], self.scope(job.actor_name)
-        error = shorten(repr(job.error), 300) if verdict == "failure" else ""
-        story = scope.owner, shorten(passage.key, 200), job.queue.name, error
+        error = shorten(job.hide(repr(job.error)), 300) if verdict == "failure" else ""
+        stored = type(job.error).__name__ if error and self.broker.settings.encryption_keys else error
+        story = scope.owner, shorten(passage.key, 200), job.queue.name, stored
         keys = [passage.name, breakers.index(store)]
         change = store.run(_TELL, keys, passage.token, verdict, breaker.failures, breaker._cooldown, *story)
         which = f"{scope.owner} for {story[1]!r}" if passage.key else scope.owner

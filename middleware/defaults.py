@@ -24,6 +24,7 @@ from jobs.middleware.on_dead import OnDead
 from jobs.middleware.ordering import Ordering
 from jobs.middleware.otel import OpenTelemetry
 from jobs.middleware.poison import PoisonFence
+from jobs.middleware.privacy import Privacy
 from jobs.middleware.rate_limit import RateLimit
 from jobs.middleware.results import RedisResults
 from jobs.middleware.sentry import Sentry
@@ -51,4 +52,4 @@ def defaults(broker: Broker) -> list[dramatiq.Middleware]:
     holding = Holding([rate, concurrency, breaker])
     guards = [holding, breaker, Idempotency(), concurrency, rate, Unique(), Backpressure()]
     from_dramatiq = [AgeLimit(), TimeLimit(), ShutdownNotifications(), Callbacks(), Pipelines(), Retries()]
-    return [*observers, *fences, *guards, *from_dramatiq, Results(backend=RedisResults(broker))]
+    return [Privacy(), *observers, *fences, *guards, *from_dramatiq, Results(backend=RedisResults(broker))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from jobs.client.sender import Send
     from jobs.core.errors import Error
     from jobs.core.job import Job
+    from jobs.core.sensitive import Secrets
 
 OPTION = "otel"
 
@@ -121,14 +123,20 @@ def _end(job: Job, outcome: Outcome | None) -> None:
     if outcome is not None:
         span.set_attributes({"jobs.outcome": outcome.kind, "jobs.reason": outcome.reason})
     if isinstance(outcome, Again | Dead):
-        _record(span, job.error or Exception(outcome.reason))
+        _record(span, job.error or Exception(outcome.reason), job.secrets)
     span.end()
 
 
-def _record(span: Span, error: BaseException) -> None:
+def _record(span: Span, error: BaseException, secrets: Secrets | None = None) -> None:
     from opentelemetry.trace import StatusCode
 
     kind = type(error)
     span.set_attribute("error.type", f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."))
-    span.record_exception(error)
-    span.set_status(StatusCode.ERROR, describe(error)[:500])
+    text = describe(error)
+    if secrets is None:
+        span.record_exception(error)
+    else:
+        text, frames = secrets.hide(text), secrets.hide("".join(traceback.format_exception(error)))
+        facts = {"type": kind.__qualname__, "message": text.partition(": ")[2], "stacktrace": frames}
+        span.add_event("exception", {f"exception.{name}": value for name, value in facts.items()})
+    span.set_status(StatusCode.ERROR, text[:500])

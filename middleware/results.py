@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import dramatiq
 from dramatiq.results import ResultBackend
 from dramatiq.results.backends.redis import RedisBackend
 
+from jobs.core import encryption
 from jobs.core.conversion import to_wire
 
 if TYPE_CHECKING:
     from jobs.app.broker import Broker
+
+
+class _Encrypting(dramatiq.Encoder):
+    def encode(self, data: Any) -> bytes:
+        return encryption.encrypt(dramatiq.get_encoder().encode(data))
+
+    def decode(self, data: bytes) -> Any:
+        return dramatiq.get_encoder().decode(encryption.decrypt(data))
 
 
 class RedisResults(ResultBackend):
@@ -28,9 +38,14 @@ class RedisResults(ResultBackend):
         self._broker.store.call(lambda client: self._on(client).store_result(message, wire, ttl))
 
     def store_exception(self, message: Any, exception: Exception, ttl: int) -> None:
+        if secrets := getattr(message, "secrets", None):  # Only its class's name and its text are stored.
+            exception = type(type(exception).__name__, (Exception,), {})(secrets.hide(str(exception)))
         self._broker.store.call(lambda client: self._on(client).store_exception(message, exception, ttl))
 
     def _on(self, client: Any) -> RedisBackend:
         return RedisBackend(
-            client=client, namespace=self._broker.store.key("results"), use_namespace_prefix_keys=True
+            client=client,
+            encoder=_Encrypting(),
+            namespace=self._broker.store.key("results"),
+            use_namespace_prefix_keys=True,
         )

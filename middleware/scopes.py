@@ -12,6 +12,7 @@ from jobs.core.errors import ConfigError
 from jobs.core.job import Job
 from jobs.core.keys import Key, KeySpec
 from jobs.core.limits import stored_key
+from jobs.core.parameters import sensitive_places
 from jobs.redis.store import Store
 
 _LONGEST_KEY = 200
@@ -24,7 +25,7 @@ def owner_of(actor: dramatiq.Actor[Any, Any]) -> str:
 
 
 def key_of(spec: object, actor: dramatiq.Actor[Any, Any], option: str) -> Key:
-    return Key(spec, actor.fn, f"{actor.actor_name}: {option}")
+    return Key(spec, actor.fn, f"{actor.actor_name}: {option}", sensitive_places(actor))
 
 
 def short_name(owner: str, key: str) -> str:

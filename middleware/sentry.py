@@ -87,7 +87,11 @@ def _scope_of(sdk: Any, job: Job) -> Iterator[Any]:
         facts = {"actor": job.actor_name, "id": job.id, "attempt": job.attempt, "queue": job.queue.name}
         scope.set_tags({f"job.{name}": str(value) for name, value in facts.items()})
         if _may_show_arguments(sdk):
-            facts |= {"args": job.args, "kwargs": job.kwargs}
+            facts |= dict(zip(("args", "kwargs"), job.shown_arguments, strict=True))
+        if secrets := job.secrets:
+            scope.add_event_processor(
+                lambda event, hint: secrets.hide_within(_without_variables(event, hint))
+            )
         scope.set_context("job", facts)
         yield scope
 

@@ -19,6 +19,7 @@ from jobs.core.arguments import dump_value
 from jobs.core.envelope import new_id
 from jobs.core.errors import ConfigError, InvalidJob
 from jobs.core.options import actor_options, delay_of, send_options
+from jobs.core.parameters import sensitive_places
 from jobs.core.queues import check_partitions
 from jobs.core.spelling import misspelt
 from jobs.core.text import suggest
@@ -74,9 +75,11 @@ def declare(
         if broker.configured or suggest(option, broker.option_names()) or misspelt(option, own_keywords):
             raise broker.unknown_option(name, option, own_keywords)
     options = actor_options(name, options)
-    return actor_class(
+    made = actor_class(
         fn, broker=broker, actor_name=name, queue_name=queue_name, priority=priority, options=options
     )
+    made.signature.sensitive = sensitive_places(made)
+    return made
 
 
 def name_of(fn: Callable[..., Any]) -> str | None:

@@ -22,12 +22,14 @@ from jobs.client.actor import check_may_move
 from jobs.client.hooks import Middleware, overrides
 from jobs.client.recorder import Recorder
 from jobs.client.sender import Send, Sender
+from jobs.core import encryption, sensitive
 from jobs.core.counters import Counters
 from jobs.core.durations import check_delay, parse_millis
 from jobs.core.errors import ConfigError, Error, InvalidJob
 from jobs.core.job import message_of
 from jobs.core.limits import Limits
 from jobs.core.options import FIELDS, as_stored, field_of, read_aliases
+from jobs.core.parameters import sensitive_places
 from jobs.core.queues import (
     BROADCAST,
     GROUP,
@@ -126,6 +128,7 @@ class Broker(dramatiq.Broker):
         self._defaults: Sequence[dramatiq.Middleware] = ()
         self._users: Sequence[dramatiq.Middleware] = ()
         self._adopted: list[dramatiq.Middleware] = []
+        encryption.keys = lambda: (self._servers or self.servers).settings.encryption_keys
         super().__init__(middleware=[])
         self.actor_options.add("aliases")
         self._defaults = defaults(self)
@@ -365,6 +368,8 @@ class Broker(dramatiq.Broker):
         actor = self.actors.get(message.actor_name) or self.aliases.get(message.actor_name)
         if actor is not None and actor.priority < 0:
             message.options.setdefault("priority", actor.priority)
+        if actor is not None and "sensitive" in actor.options:
+            sensitive.mark(message.options, sensitive_places(actor))
         if isinstance(queue := self.work_queue(message.queue_name), EventQueue):
             raise InvalidJob(f"{queue.name} holds events. Reach it with jobs.publish(topic, body).")
         if actor is not None and actor.queue_name != queue.name:

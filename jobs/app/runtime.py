@@ -12,6 +12,7 @@ from typing import Any
 import dramatiq
 
 from jobs.app.broker import Broker
+from jobs.core import encryption
 
 log = logging.getLogger("jobs")
 
@@ -40,11 +41,19 @@ def configure(
     middleware: Sequence[dramatiq.Middleware] | None = None,
     outbox: object = None,
     on_dead: dramatiq.Actor[Any, Any] | str | None = None,
+    encryption_keys: str | bytes | Sequence[str | bytes] | None = None,
     **more: str | timedelta | os.PathLike[str] | None,
 ) -> Broker:
     """Set what is named, leave the rest as it is, and install the broker as Dramatiq's global one."""
     urls = {"broker_url": broker_url, "redis_url": redis_url}
-    named = {**urls, "namespace": namespace, "send_timeout": send_timeout, "on_dead": on_dead, **more}
+    named: dict[str, object] = {
+        **urls,
+        "namespace": namespace,
+        "send_timeout": send_timeout,
+        "on_dead": on_dead,
+        **more,
+    }
+    named["encryption_keys"] = encryption_keys
     broker = get_broker()
     broker.configure({name: value for name, value in named.items() if value is not None}, middleware)
     if outbox is not None:
@@ -71,6 +80,7 @@ def reset() -> None:
     broker, _broker, dramatiq.broker.global_broker = _broker, None, None
     if broker is not None:
         broker.close()
+    encryption.keys = tuple
 
 
 def _new_lock() -> None:

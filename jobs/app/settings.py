@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from jobs import backends
 from jobs.core.durations import parse_duration
+from jobs.core.encryption import read_keys
 from jobs.core.errors import ConfigError
 from jobs.core.settings import Settings
 from jobs.core.spelling import CELERY_SETTINGS, advice, misspelt
@@ -24,6 +25,7 @@ DEFAULTS = {
     **dict.fromkeys(redis_urls.TLS_FILES, ""),
     "database_url": "",
     "history": "",
+    "encryption_keys": "",
     "namespace": "jobs",
     "actor_names": "function",
     "send_timeout": "10s",
@@ -60,6 +62,7 @@ def read_settings(given: Mapping[str, object]) -> Settings:
         redis_url=redis_urls.read(get("redis_url"), {name: get(name) for name in redis_urls.TLS_FILES}),
         database_url=database_urls.read(get("database_url")),
         history=0.0 if str(get("history")).strip().lower() in ("", "off") else seconds("history"),
+        encryption_keys=read_keys(get("encryption_keys")),
         namespace=_namespace(get("namespace")),
         send_timeout=seconds("send_timeout"),
         dead_retention=seconds("dead_retention"),

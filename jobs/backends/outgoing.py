@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from jobs.core import dead_letter, retry_state
+from jobs.core import dead_letter, retry_state, sensitive
 from jobs.core.envelope import headers_of
 from jobs.core.queues import WorkQueue
 
@@ -52,6 +52,13 @@ class OutgoingLetter(Outgoing, kw_only=True):
     retention: float
 
     @classmethod
-    def of(cls, queue: WorkQueue, story: dead_letter.Story, body: bytes, retention: float) -> OutgoingLetter:
-        headers = {dead_letter.FORMAT_HEADER: dead_letter.FORMAT}
+    def of(
+        cls,
+        queue: WorkQueue,
+        story: dead_letter.Story,
+        body: bytes,
+        retention: float,
+        options: dict[str, Any] | None = None,
+    ) -> OutgoingLetter:
+        headers = {dead_letter.FORMAT_HEADER: dead_letter.FORMAT, **sensitive.headers_of(options or {})}
         return cls(queue=queue, body=dead_letter.pack(story, body), headers=headers, retention=retention)

@@ -36,11 +36,16 @@ def _attribute(text: str) -> tuple[str, Any]:
 @click.option("--key", help="The ordering key.")
 @click.option("--idempotency-key")
 @click.option("--delay", metavar="TIME", help="Such as 90s or 2h.")
+@values.module_option
 def command(
-    topic: str, attribute: tuple[tuple[str, Any], ...], attributes: dict[str, Any] | None, **options: Any
+    topic: str,
+    attribute: tuple[tuple[str, Any], ...],
+    attributes: dict[str, Any] | None,
+    modules: tuple[str, ...],
+    **options: Any,
 ) -> None:
     """Publish one event to TOPIC, with a JSON body, and print its id."""
-    broker = loader.load(discover=False)
+    broker = loader.load(modules, discover=False)
     send = outgoing(topic, attributes=(attributes or {}) | dict(attribute), **options)
     broker.sender.send(send)
     click.echo(send.event.id)

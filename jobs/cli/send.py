@@ -20,9 +20,12 @@ from jobs.cli import values
 @click.option("--priority", type=int, help="A negative one overtakes the backlog.")
 @click.option("--key", help="The ordering key, for an actor with order_by.")
 @click.option("--idempotency-key")
-def command(actor: str, arguments: tuple[Any, ...], args: list[Any] | None, **options: Any) -> None:
+@values.module_option
+def command(
+    actor: str, arguments: tuple[Any, ...], args: list[Any] | None, modules: tuple[str, ...], **options: Any
+) -> None:
     """Send one job to ACTOR, and print its id. Each argument is JSON, so text needs its quotes: '"Ada"'."""
     if arguments and args is not None:
         raise click.UsageError("Give the arguments one by one or with --args, not both.")
-    loader.load(discover=False)
+    loader.load(modules, discover=False)
     click.echo(actors.send(actor, args or arguments, **options).message_id)

@@ -24,9 +24,12 @@ from jobs.events import Event, listen
 @click.option("--where-body", type=values.json_object, metavar="JSON", help="A filter policy for the body.")
 @click.option("--count", "-n", type=click.IntRange(min=1), help="Stop after this many events.")
 @click.option("--json", "as_json", is_flag=True, help="Print each event as one line of JSON.")
-def command(patterns: tuple[str, ...], count: int | None, as_json: bool, **filters: Any) -> None:
+@values.module_option
+def command(
+    patterns: tuple[str, ...], count: int | None, as_json: bool, modules: tuple[str, ...], **filters: Any
+) -> None:
     """Print the events that match, or all events, from now on. Quote a pattern: 'orders.*'."""
-    loader.load(discover=False)
+    loader.load(modules, discover=False)
     logs.set_up("warning")
     patterns = patterns or ("#",)
     events: Queue[Event[Any]] = Queue(maxsize=100)

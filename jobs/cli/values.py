@@ -14,6 +14,14 @@ import msgspec
 from jobs.core.durations import parse_duration
 from jobs.core.errors import ConfigError
 
+module_option = click.option(
+    "--module",
+    "modules",
+    multiple=True,
+    metavar="MODULE",
+    help="Import it first, for its encoder and settings.",
+)
+
 
 def seconds(value: str) -> float:
     try:

@@ -16,7 +16,7 @@ from dramatiq import Actor, Message
 
 from jobs.core import background
 from jobs.core.errors import DatabaseUnavailable, InvalidJob, RedisUnavailable
-from jobs.core.history import Entry, pack_arguments, shown_arguments
+from jobs.core.history import Entry, drop_sensitive_body, pack_arguments, shown_arguments
 from jobs.core.logs import OutageLog
 from jobs.core.queues import WorkQueue
 from jobs.core.text import describe
@@ -194,6 +194,7 @@ def _with_arguments(
     entry: Entry, actor: Actor[Any, Any] | None, message: Message[Any], queue: WorkQueue, body: bytes
 ) -> Entry:
     """The job may have changed a list or a dict that it was given, so those are read again from its bytes."""
+    drop_sensitive_body(entry, message)
     if not _UNCHANGING.issuperset(map(type, (*message.args, *message.kwargs.values()))):
         with suppress(InvalidJob):
             message = queue.decode(body, {}) or message

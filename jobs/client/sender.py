@@ -19,7 +19,7 @@ from jobs.backends.base import Confirmed, mailbox, raise_first
 from jobs.backends.outgoing import Outgoing, OutgoingJob
 from jobs.client.bulk import open_bulk
 from jobs.client.hooks import Middleware, overrides
-from jobs.core import background, envelope, hints
+from jobs.core import background, envelope, hints, sensitive
 from jobs.core.arguments import Arguments, arguments_of, loosely
 from jobs.core.errors import BrokerUnavailable, Error, InvalidJob, SendTimeout
 from jobs.core.queues import WorkQueue
@@ -193,6 +193,7 @@ class Sender:
             send.follow_up, message = True, send.message
             args, kwargs = loosely(message.actor_name, message.args, message.kwargs)
             hints.note_unset(message.options, message.args, message.kwargs)
+            sensitive.mark_callback(message.options, args)
             send.message = dataclasses.replace(message, args=args, kwargs=kwargs)
         due = self._broker.clock() + send.delay if send.delay else 0.0
         if due:

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from jobs.core import conversion, hints, model_aliases
+from jobs.core import conversion, encoder, hints, model_aliases, sensitive
 from jobs.core.conversion import Unresolved, from_wire, spell, to_wire
 from jobs.core.envelope import too_deep
 from jobs.core.errors import InvalidJob
@@ -91,6 +91,8 @@ def arguments_of(actor: object, message: Any, *, partial: bool = False) -> Argum
 class Signature:
     """The parameters of one actor."""
 
+    sensitive: Sequence[str] = ()  # The places of the arguments that no error may quote.
+
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._name = name
         self._function = function
@@ -116,6 +118,8 @@ class Signature:
                 if chosen:
                     place = hints.places(args, kwargs)[index]
                     options[hints.OPTION] = options.get(hints.OPTION, {}) | {place: {"type": chosen}}
+        if self.sensitive:
+            sensitive.mark(options, self.sensitive)
         if not plain:
             hints.note_unset(options, args, kwargs)
         return _split(values, len(args), kwargs)
@@ -140,6 +144,8 @@ class Signature:
             try:
                 values[index] = _restore(values[index], annotation, hinted[index] if hinted else None)
             except Exception as error:  # A model's own validator may raise anything.
+                if self._is_sensitive(name):
+                    raise self._misfit(name, annotation) from None
                 raise InvalidJob(
                     f"{self._name}: argument {name!r} does not fit {spell(annotation)}: {error!s:.500}."
                 ) from error
@@ -183,7 +189,20 @@ class Signature:
             for chosen, exact in open_types.items() if len(open_types) > 1 else ():
                 with suppress(InvalidJob):
                     return dump_value(self._name, name, value, exact), chosen
+            if self._is_sensitive(name):
+                raise self._misfit(name, annotation) from None
             raise
+
+    def _is_sensitive(self, name: str) -> bool:
+        if self.sensitive and self._signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+            return True
+        return any(place.partition(".")[0] == name for place in self.sensitive)
+
+    def _misfit(self, name: str, annotation: Any) -> InvalidJob:
+        return InvalidJob(
+            f"{self._name}: argument {name!r} does not fit {spell(annotation)}, or JSON cannot carry it. "
+            "It is sensitive, so the details are left out."
+        )
 
     def _match(self, count: int, kwargs: Mapping[str, Any], partial: bool) -> list[_Parameter]:
         """The parameter behind each value of a call. Binding is slow, so each shape is bound once."""
@@ -286,12 +305,16 @@ def _unencodable(name: str, value: object, error: Exception) -> str:
     return f"holds {error}, which JSON cannot encode. Pass a key that the job can look up, or plain values."
 
 
-def encode_result(result: object) -> bytes:
-    """A job's result as JSON, for Redis. Raises a ValueError that says why it cannot be kept."""
+def encode_result(result: object) -> str:
+    """A job's result, for Redis. Raises a ValueError that says why it cannot be kept."""
     try:
         encoded = msgspec.json.encode(to_wire(result))
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"JSON cannot encode {error}") from None
     if len(encoded) > MAX_RESULT_BYTES:
         raise ValueError(f"it has {len(encoded):,} bytes, and the limit is {MAX_RESULT_BYTES:,}")
-    return encoded
+    return "null" if encoded == b"null" else encoder.to_stored(encoded)
+
+
+def decode_result(stored: str) -> Any:
+    return msgspec.json.decode(encoder.from_stored(stored))

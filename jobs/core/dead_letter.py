@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import msgspec
+
+from jobs.core import encryption
 
 if TYPE_CHECKING:
     from jobs.backends.base import Delivery
 
 FORMAT_HEADER = "x-jobs-letter"
 FORMAT = 1
+EARLIER = "earlier_letters"  # The option in which a changed job keeps the letters that it has been.
 MAX_ERROR = 2_000
 MAX_TRACEBACK = 16_000
 
@@ -33,7 +37,7 @@ _decode_story = msgspec.json.Decoder(Story).decode
 
 
 def pack(story: Story, body: bytes) -> bytes:
-    return msgspec.json.encode(story) + b"\n" + body
+    return msgspec.json.encode(_with_texts(story, encryption.encrypt)) + b"\n" + body
 
 
 def unpack(delivery: Delivery, queue: str) -> tuple[Story, bytes]:
@@ -41,9 +45,14 @@ def unpack(delivery: Delivery, queue: str) -> tuple[Story, bytes]:
     if delivery.headers.get(FORMAT_HEADER) == FORMAT:
         line, _, body = delivery.body.partition(b"\n")
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            return _decode_story(line), body
+            return _with_texts(_decode_story(line), encryption.readable), body
     story = Story(id=id_for(delivery.body), queue=queue, reason="malformed", error=delivery.why_moved())
     return story, delivery.body
+
+
+def _with_texts(story: Story, change: Callable[[str], str]) -> Story:
+    """An error may quote an argument."""
+    return msgspec.structs.replace(story, error=change(story.error), traceback=change(story.traceback))
 
 
 def id_for(body: bytes) -> str:

@@ -9,11 +9,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Annotated, Any
 
-import dramatiq
 import msgspec
 from dramatiq import Message
 
-from jobs.core.errors import ConfigError, InvalidJob
+from jobs.core import encryption
+from jobs.core.encoder import custom as custom_encoder
+from jobs.core.errors import InvalidJob
 from jobs.core.hints import Hints
 
 MAX_BYTES = 8 * 2**20
@@ -85,7 +86,7 @@ def new_id() -> str:
 
 def encode(message: Message[Any]) -> bytes:
     """Encode a job, or raise InvalidJob."""
-    name, encoder = message.actor_name, _custom_encoder()
+    name, encoder = message.actor_name, custom_encoder()
     fields = vars(message)
     try:
         body = encoder.encode(fields) if encoder else to_json(fields).encode()
@@ -97,13 +98,13 @@ def encode(message: Message[Any]) -> bytes:
     except (TypeError, ValueError, msgspec.ValidationError) as error:
         raise InvalidJob(f"{name}: the job cannot be encoded: {error}.") from error
     _check_limits(message, body)
-    return body
+    return encryption.encrypt(body)
 
 
 def decode(body: bytes, headers: Mapping[str, Any] | None = None) -> Message[Any]:
     """Decode a job, or raise InvalidJob."""
-    check_size(body)
-    encoder = _custom_encoder()
+    check_size(body := encryption.decrypt(body))
+    encoder = custom_encoder()
     try:
         read = msgspec.convert(encoder.decode(body), _Envelope) if encoder else _from_json(body)
         if headers and IDEMPOTENCY_HEADER in headers:
@@ -186,12 +187,3 @@ def _check_steps(message: Message[Any]) -> None:
         raise InvalidJob(
             f"{message.actor_name}: the pipeline has {count:,} steps, and the limit is {MAX_STEPS}."
         )
-
-
-def _custom_encoder() -> dramatiq.Encoder | None:
-    encoder = dramatiq.get_encoder()
-    if type(encoder) is dramatiq.JSONEncoder:
-        return None
-    if isinstance(encoder, dramatiq.PickleEncoder):
-        raise ConfigError("PickleEncoder is refused: whoever can publish a message could run code. Use JSON.")
-    return encoder

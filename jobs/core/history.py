@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Mapping
-from functools import lru_cache
-from itertools import islice, takewhile
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any, Literal, get_args
 
 import msgspec
 from dramatiq import Actor, Message
 
-from jobs.core.arguments import Signature
-from jobs.core.functions import signature_of
+from jobs.core import encryption, sensitive
+from jobs.core.parameters import positional_names, sensitive_places
 
 State = Literal["delayed", "held", "queued", "running", "done", "dead", "cancelled"]
 STATES: tuple[str, ...] = get_args(State)
 MOST_BYTES = 4096  # Of a job's arguments.
 _MOST_BYTES_EACH = 256
 _MOST_ITEMS = 50
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -47,11 +44,23 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
 
 def shown_arguments(actor: Actor[Any, Any] | None, message: Message[Any]) -> dict[str, Any]:
     """The arguments that people may see and search by. One whose name is unknown goes by its position."""
-    names = _positional_names(actor)
-    named = dict(zip(names, message.args, strict=False))
-    for index in range(len(names), len(message.args)):
-        named[str(index)] = message.args[index]
-    return named | message.kwargs if message.kwargs else named
+    names = positional_names(actor)
+    args: Sequence[Any] = message.args
+    kwargs = message.kwargs
+    if sensitive.OPTION in message.options or sensitive_places(actor):
+        args, kwargs = sensitive.hide(
+            args, kwargs, [*sensitive.places_in(message.options), *sensitive_places(actor)]
+        )
+    named = dict(zip(names, args, strict=False))
+    for index in range(len(names), len(args)):
+        named[str(index)] = args[index]
+    return named | kwargs if kwargs else named
+
+
+def drop_sensitive_body(entry: Entry, message: Message[Any]) -> None:
+    """The history keeps the bytes of a job with sensitive arguments only if they are encrypted."""
+    if entry.body and sensitive.OPTION in message.options and not encryption.is_encrypted(entry.body):
+        entry.body = None
 
 
 def pack_arguments(arguments: dict[str, Any]) -> str:
@@ -86,12 +95,3 @@ def _abridge(value: Any, depth: int) -> Any:
     if not isinstance(value, dict) or not depth:
         return f"({size:,} bytes)"
     return {str(name)[:100]: _abridge(each, depth - 1) for name, each in islice(value.items(), _MOST_ITEMS)}
-
-
-@lru_cache(4096)
-def _positional_names(actor: Actor[Any, Any] | None) -> list[str]:
-    if actor is None:
-        return []
-    signature = getattr(actor, "signature", None)
-    parameters = (signature if isinstance(signature, Signature) else signature_of(actor.fn)).parameters
-    return [each.name for each in takewhile(lambda each: each.kind in _POSITIONAL, parameters.values())]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import dramatiq
 from dramatiq.middleware import CurrentMessage
 
-from jobs.core import retry_state
+from jobs.core import encryption, retry_state, sensitive
 from jobs.core.dead_letter import MAX_ERROR, id_for
 from jobs.core.errors import Error
 from jobs.core.text import describe, shorten
@@ -60,6 +60,7 @@ class Job(dramatiq.MessageProxy):
     postponed: Sequence[Callable[[], object]] = ()  # Delivery steps that met an outage.
     surroundings: ExitStack | None = None
     last_progress: tuple[float, str] | None = None
+    _secrets: sensitive.Secrets | None = None
     _claims: Mapping[str, Callable[[], object]] = {}
 
     def __init__(
@@ -76,6 +77,8 @@ class Job(dramatiq.MessageProxy):
         self.plan = plan
         self.actor = plan.actor
         self.state: dict[str, Any] = {}  # For middleware, each under its own name.
+        if plan.sensitive:
+            sensitive.mark(self.options, plan.sensitive)
 
     @property
     def priority(self) -> int:
@@ -91,7 +94,27 @@ class Job(dramatiq.MessageProxy):
     def identity(self) -> str:
         """The same for every delivery of this job, also if it came with no id, and for no other group's."""
         body = self.delivery.body
-        return f"{self.queue.name}:{self.id if self.id.encode() in body else id_for(body)}"
+        has_id = self.id.encode() in body or encryption.is_encrypted(body)
+        return f"{self.queue.name}:{self.id if has_id else id_for(body)}"
+
+    @property
+    def secrets(self) -> sensitive.Secrets | None:
+        """Its sensitive values. They are read from its bytes, as the function may have changed its arguments."""
+        if self._secrets is None and (places := sensitive.places_in(self.options)):
+            self._secrets = sensitive.Secrets(
+                self.message.args, self.message.kwargs, places
+            )  # Decoding may log.
+            sent = self.queue.decode(self.delivery.body, {}) or self.message
+            self._secrets = sensitive.Secrets(sent.args, sent.kwargs, places)
+        return self._secrets
+
+    @property
+    def shown_arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        return sensitive.hide(self.message.args, self.message.kwargs, sensitive.places_in(self.options))
+
+    def hide(self, text: str) -> str:
+        """The text without its sensitive values. Call it before a text is cut short."""
+        return self.secrets.hide(text) if self.secrets else text
 
     def pack_retry_state(self) -> str:
         original = self.queue.decode(self.delivery.body, {})
@@ -99,7 +122,7 @@ class Job(dramatiq.MessageProxy):
 
     def error_text(self, outcome: Outcome) -> str:
         own = "" if self.error is None else describe(self.error)
-        return shorten(getattr(outcome, "error", "") or own, MAX_ERROR)
+        return shorten(self.hide(getattr(outcome, "error", "") or own), MAX_ERROR)
 
     def stuff_exception(self, exception: BaseException) -> None:
         super().stuff_exception(exception)

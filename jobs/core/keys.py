@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 import string
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jobs.core.arguments import supplied
+from jobs.core.arguments import loosely, supplied
 from jobs.core.errors import ConfigError, InvalidJob
 from jobs.core.functions import signature_of
+from jobs.core.sensitive import Secrets
 from jobs.core.text import suggest
 
 KeySpec = str | Callable[..., object]
@@ -21,8 +23,11 @@ _LONGEST_TEMPLATE = 1000
 class Key:
     """A checked key template. `label` names the actor and the option in errors."""
 
-    def __init__(self, spec: object, function: Callable[..., Any], label: str) -> None:
+    def __init__(
+        self, spec: object, function: Callable[..., Any], label: str, sensitive: Sequence[str] = ()
+    ) -> None:
         self._label = label
+        self._sensitive = sensitive
         self._signature = signature_of(function)
         self._function = spec if callable(spec) else None
         self._pieces = [] if callable(spec) else self._parse(spec)
@@ -36,9 +41,18 @@ class Key:
         try:
             key = self._make(args, kwargs)
             key.encode()  # Half a surrogate pair could be neither hashed nor stored.
-            return key
+            return self._without_secrets(key, args, kwargs) if self._sensitive and self._function else key
         except Exception as error:
+            if self._sensitive:
+                raise InvalidJob(
+                    f"{self._label} cannot be made from these arguments: {type(error).__name__}."
+                ) from None
             raise InvalidJob(f"{self._label} cannot be made from these arguments: {error!r:.200}.") from error
+
+    def _without_secrets(self, key: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """Only its result tells what a function has used."""
+        secrets = Secrets(*loosely(self._label, args, kwargs), self._sensitive)
+        return key if secrets.hide(key) == key else hashlib.sha256(key.encode()).hexdigest()
 
     def _make(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         if self._function is not None:
@@ -80,6 +94,15 @@ class Key:
                     f"{self._label}={template!r} names {path[0]!r}, which is not one of the parameters "
                     f"({', '.join(named) or 'there are none'}).{suggest(path[0], named)}"
                 )
+            for place in self._sensitive if path else ():
+                steps = [
+                    step for step in path if not step.isdecimal()
+                ]  # A place reaches every item of a list.
+                if all(ours == theirs for ours, theirs in zip(steps, place.split("."), strict=False)):
+                    raise ConfigError(
+                        f"{self._label}={template!r} would store and log {place!r}, which is sensitive. "
+                        "Use another argument, or a function that returns a keyed hash of it."
+                    )
             parsed.append((text, path))
         return parsed
 

@@ -15,6 +15,8 @@ from jobs.core.text import shorten
 
 _LONGEST_TEXT = 16_000
 _OF_A_JOB = ("job_id", "actor", "attempt")
+_SECRETS = "_jobs_secrets"
+_NOT_EXTRA = {*vars(logging.makeLogRecord({})), *_OF_A_JOB}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -54,6 +56,8 @@ class _Json(_Formatter):
         fields |= {name: getattr(record, name) for name in _OF_A_JOB if hasattr(record, name)}
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
+        elif record.exc_text:
+            fields["traceback"] = record.exc_text
         return json.dumps(fields, default=str)
 
 
@@ -75,7 +79,31 @@ class _Console(logging.StreamHandler):  # type: ignore[type-arg]
 
 def about(job: Any) -> dict[str, Any]:
     """The `extra` of a log record about a job."""
-    return {"job_id": job.id, "actor": job.actor_name, "attempt": job.attempt}
+    facts = {"job_id": job.id, "actor": job.actor_name, "attempt": job.attempt}
+    return facts | {_SECRETS: job.secrets} if job.secrets else facts
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    """Handlers format an exception anew, and may show its frames' variables, so they get only its text."""
+    if (secrets := vars(record).pop(_SECRETS, None)) is None:
+        return True
+    try:
+        text = record.getMessage()
+    except Exception:  # The handler would print the format and its arguments.
+        text, record.args = f"{record.msg} (its arguments do not fit)", ()
+    if (hidden := secrets.hide(text)) != text:
+        record.msg, record.args = hidden, ()
+    if record.exc_info:
+        text = logging.Formatter().formatException(record.exc_info)
+        if (hidden := secrets.hide(text)) != text or _is_ours(record.name):
+            record.exc_info, record.exc_text = None, shorten(hidden, _LONGEST_TEXT)
+    for name in vars(record).keys() - _NOT_EXTRA:
+        setattr(record, name, secrets.hide_within(getattr(record, name)))
+    return True
+
+
+for _name in ("jobs.job", "jobs.worker"):  # Jobs also end outside workers, as in the test kit.
+    logging.getLogger(_name).addFilter(_hide_secrets)
 
 
 def set_up(level: str = "info", style: str = "text") -> None:
@@ -125,8 +153,12 @@ def name_jobs(running_job: Callable[[], Any]) -> None:
 
     def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make(*args, **kwargs)
-        if not hasattr(record, "job_id") and (job := running_job()) is not None:
-            vars(record).update(about(job) | vars(record))
+        if (job := running_job()) is not None:
+            if not hasattr(record, "job_id"):
+                vars(record).update(about(job) | vars(record))
+            elif job.secrets:
+                vars(record).setdefault(_SECRETS, job.secrets)
+        _hide_secrets(record)
         if _is_ours(record.name):
             if len(text := record.getMessage()) > _LONGEST_TEXT:
                 record.msg, record.args = shorten(text, _LONGEST_TEXT), ()

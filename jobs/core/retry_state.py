@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from dramatiq import Message
 
+from jobs.core import encryption
 from jobs.core.envelope import check_options
 from jobs.core.errors import InvalidJob
 
@@ -51,12 +52,14 @@ def pack(message: Message[Any], original: dict[str, Any]) -> str:
         )
         state.options = {name: changed[name] for name in _OURS if name in changed}
         packed = msgspec.json.encode(state)
-    return packed.decode()
+    return encryption.encrypt(packed).decode()
 
 
 def apply(message: Message[Any], packed: str | bytes) -> Message[Any]:
     try:
-        state = _decode(packed)
+        # A header of any other type raises TypeError.
+        data = packed.encode() if isinstance(packed, str) else memoryview(packed).tobytes()
+        state = _decode(encryption.decrypt(data))
         message.options.update(state.options)
         for name in state.removed:
             message.options.pop(name, None)

@@ -12,7 +12,7 @@ from jobs.core.tls import TlsFiles
 
 @dataclass(frozen=True)
 class Settings:
-    """Times are in seconds. The URLs hold passwords, so they stay out of the repr."""
+    """Times are in seconds. The URLs hold passwords, so they and the keys stay out of the repr."""
 
     broker_urls: tuple[str, ...] = field(repr=False)
     broker_tls: TlsFiles | None = field(repr=False)
@@ -25,6 +25,7 @@ class Settings:
     on_dead: str = ""
     history: float = 0.0  # Zero if it is off.
     database_url: str = field(default="", repr=False)
+    encryption_keys: tuple[str, ...] = field(default=(), repr=False)
 
 
 def address(url: str) -> str:

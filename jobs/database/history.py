@@ -11,7 +11,8 @@ import sqlalchemy as sa
 from msgspec.structs import asdict, replace
 from sqlalchemy.dialects import postgresql, sqlite
 
-from jobs.core.errors import DatabaseUnavailable, Error
+from jobs.core import encryption
+from jobs.core.errors import DatabaseUnavailable, Error, InvalidJob
 from jobs.core.history import Entry, as_text
 from jobs.core.limits import stored_key
 from jobs.core.lines import line_id
@@ -88,6 +89,8 @@ def write(database: Database, entries: Sequence[Entry]) -> None:
         for each in entries
         if each.duration is not None or each.at > ended.get((each.id_hash, each.queue), -1)
     ]
+    if encryption.keys():
+        entries = [*map(_encrypted, entries)]
     try:
         _write(database, entries, repeated=False)
     except sa.exc.IntegrityError:  # Looking out for repeats makes a write half as dear again.
@@ -120,7 +123,9 @@ def search(
     """Each job's latest entry, newest first. The caller checks the arguments, which are only sifted here."""
     query = _entries().where(history.c.namespace == database.namespace, history.c.at.between(*span))
     query = query.where(*(history.c[name] == stored_key(value) for name, value in equal.items()))
-    query = query.where(*(_may_have(name, value) for name, value in arguments.items()))
+    if arguments:
+        sifted = sa.and_(*(_may_have(name, value) for name, value in arguments.items()))
+        query = query.where(history.c.arguments.like(f"{encryption.PREFIX}%") | sifted)
     if state is not None:
         query = query.where(state == _STATE, sa.true() if state == "done" else _NOT_DONE)
     query = query.where(~_has_later(history.c)).order_by(history.c.at.desc())
@@ -129,7 +134,7 @@ def search(
             database.transaction(write=False, by_index=True) as connection,
             connection.execute(query, execution_options={"yield_per": 101}) as rows,
         ):
-            yield from (Entry(*row) for row in rows)
+            yield from (_decrypted(Entry(*row), needed=bool(arguments)) for row in rows)
     except DatabaseUnavailable as error:
         if getattr(getattr(error.__cause__, "orig", None), "sqlstate", "") == _QUERY_CANCELED:
             raise Error(f"The search took more than {TIMEOUT} s. Narrow it with since or until.") from None
@@ -141,7 +146,9 @@ def read(database: Database, job_ids: Sequence[str], *, bodies: bool = False) ->
     hashes = [line_id(database.namespace, stored_key(each)) for each in job_ids]
     query = _entries(bodies).where(history.c.id_hash.in_(hashes))
     with database.transaction(write=False, by_index=True) as connection:
-        return sorted((Entry(*row) for row in connection.execute(query)), key=lambda each: each.at)
+        return sorted(
+            (_decrypted(Entry(*row)) for row in connection.execute(query)), key=lambda each: each.at
+        )
 
 
 def is_empty(database: Database) -> bool:
@@ -190,6 +197,23 @@ def prune(database: Database, seconds: float) -> bool:
         old = old.where((sa.func.coalesce(history.c.due_at, 0) < cutoff) | _has_later(history.c))
         old = old.order_by(history.c.at).limit(STEP).with_for_update(skip_locked=True).correlate(None)
         return connection.execute(history.delete().where(sa.tuple_(*_KEY).in_(old))).rowcount == STEP
+
+
+def _encrypted(entry: Entry) -> Entry:
+    error = entry.error and encryption.encrypt(entry.error)
+    return replace(entry, arguments=encryption.encrypt(entry.arguments), error=error)
+
+
+def _decrypted(entry: Entry, *, needed: bool = False) -> Entry:
+    """Without its key, a job is listed with no arguments, and cannot be searched by them."""
+    entry.error = entry.error and encryption.readable(entry.error)
+    try:
+        entry.arguments = encryption.decrypt(entry.arguments)
+    except InvalidJob as error:
+        if needed:
+            raise Error(f"The job {entry.job_id} cannot be searched by argument. {error}") from None
+        entry.arguments = msgspec.json.encode({"(encrypted)": str(error)}).decode()
+    return entry
 
 
 def _entries(bodies: bool = False) -> Any:

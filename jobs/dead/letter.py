@@ -5,13 +5,17 @@ from __future__ import annotations
 import base64
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from jobs.core.dead_letter import Story
+from jobs.core import encryption, sensitive
+from jobs.core.dead_letter import EARLIER, Story
+from jobs.core.errors import InvalidJob
+from jobs.core.events import envelope as events
 
 # What differs between two occurrences of one fault: UUIDs, hexadecimal ids, mail addresses and numbers.
 # An HTTP status tells faults apart, and stays.
@@ -22,11 +26,10 @@ _PARTICULARS = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_PATTERN = 200
-EARLIER = "earlier_letters"  # The option in which a changed job keeps the letters that it has been.
 
 
 class Letter(Story, frozen=True, kw_only=True):
-    """A job that went dead: its story, and its own bytes."""
+    """A job that went dead: its story, and its bytes, decrypted and with sensitive arguments hidden."""
 
     body: bytes
 
@@ -93,6 +96,18 @@ class Letter(Story, frozen=True, kw_only=True):
         if "actor_name" in document:
             return document | {"topic": None}
         return document | {"args": [document.get("body")], "kwargs": {}} if "topic" in document else {}
+
+
+def decrypted(story: Story, body: bytes) -> Letter:
+    """With its real arguments, if this process can read them. What no worker could read stays as it is."""
+    if story.reason != "malformed":
+        with suppress(InvalidJob):
+            body = events.from_stored(body) if ":" in story.queue else encryption.decrypt(body)
+    return Letter(**msgspec.structs.asdict(story), body=body)
+
+
+def shown(letter: Letter, places: Sequence[str]) -> Letter:
+    return msgspec.structs.replace(letter, body=sensitive.hide_in_body(letter.body, places))
 
 
 class Group(msgspec.Struct, kw_only=True):

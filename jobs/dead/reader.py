@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 
-from msgspec.structs import asdict
-
 from jobs.app.broker import Broker
 from jobs.backends.base import Delivery, Reading
-from jobs.core import dead_letter
-from jobs.dead.letter import Letter
+from jobs.core import dead_letter, sensitive
+from jobs.dead.letter import Letter, decrypted, shown
 from jobs.dead.selection import Selection
 from jobs.inspection import depths
 
@@ -70,8 +68,8 @@ class Hold:
 
     def __iter__(self) -> Iterator[tuple[Letter, Delivery]]:
         for delivery in self._reading:
-            story, body = dead_letter.unpack(delivery, self._queue)
-            letter = Letter(**asdict(story), body=body)
+            real = decrypted(*dead_letter.unpack(delivery, self._queue))
+            letter = shown(real, sensitive.places_in_headers(delivery.headers))
             self._unread -= 1
             if letter in self._reader.selection:
                 yield letter, delivery

@@ -95,7 +95,7 @@ class Removal:
         if self._interval and not letter.died_at:  # No date would tell a later turn that it has died again.
             self._undated.add(letter.id)
         try:
-            job = self._replayer.job(letter) if self._replayer else None
+            job = self._replayer.job(letter, delivery) if self._replayer else None
         except InvalidJob as error:
             if self._replayer and self._replayer.changes.replaces_arguments:
                 raise  # The fault is in the call, and not in one letter.

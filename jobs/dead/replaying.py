@@ -12,15 +12,18 @@ import msgspec
 from dramatiq import Message
 
 from jobs.app.broker import Broker
+from jobs.backends.base import Delivery
 from jobs.backends.outgoing import OutgoingJob
-from jobs.core import envelope, hints, retry_state
+from jobs.core import dead_letter, encoder, encryption, envelope, hints, retry_state, sensitive
 from jobs.core.arguments import loosely
+from jobs.core.dead_letter import EARLIER
 from jobs.core.errors import ConfigError, InvalidJob
+from jobs.core.events import envelope as events
 from jobs.core.queues import check_queue_name, queue_named
 from jobs.core.text import describe
 from jobs.dead import numbers
 from jobs.dead.fitting import Fitting
-from jobs.dead.letter import EARLIER, Letter
+from jobs.dead.letter import Letter, decrypted, shown
 from jobs.inspection.depths import find_queue
 
 log = logging.getLogger("jobs.dead")
@@ -63,7 +66,15 @@ class Changes:
     def moves(self) -> bool:
         return bool(self.to_actor or self.to_queue)
 
-    def arguments(self, letter: Letter) -> tuple[Sequence[Any] | None, Mapping[str, Any] | None]:
+    def arguments(
+        self, letter: Letter, places: Sequence[str]
+    ) -> tuple[Sequence[Any] | None, Mapping[str, Any] | None]:
+        """The letter has its real arguments, of which those in `places` were hidden from whoever edited them."""
+        if self.map_arguments is None and places:
+            seen = shown(letter, places)
+            return sensitive.restore(self.args, seen.args, letter.args), sensitive.restore(
+                self.kwargs, seen.kwargs, letter.kwargs
+            )
         if self.map_arguments is None:
             return self.args, self.kwargs
         try:
@@ -87,10 +98,24 @@ class Replayer:
         self._partitions = partitions
         self._fitting = Fitting(broker)
 
-    def job(self, letter: Letter) -> OutgoingJob:
+    def job(self, seen: Letter, delivery: Delivery) -> OutgoingJob:
         """Raises InvalidJob if the changed job is known not to fit."""
+        story, stored = dead_letter.unpack(delivery, seen.queue)
+        letter, places = decrypted(story, stored), sensitive.places_in_headers(delivery.headers)
         name = self.changes.to_queue or letter.queue
-        body, options = self._event(letter) if _is_event(letter) else self._job(letter, name)
+        try:
+            body, options = (
+                self._event(letter, places) if _is_event(letter) else self._job(letter, name, places)
+            )
+        except InvalidJob as error:
+            if not places:
+                raise
+            args = [{"body": each} for each in letter.args or ()] if _is_event(letter) else letter.args
+            raise InvalidJob(
+                sensitive.Secrets(args or (), letter.kwargs or {}, places).hide(str(error))
+            ) from None
+        if not self.changes:
+            body = stored
         state = None
         if letter.reason != "malformed":
             # It keeps its id, and its age starts anew, or max_age would condemn it again.
@@ -101,16 +126,20 @@ class Replayer:
         options = options | {"order_key": key, "idempotency_key": letter.idempotency_key}
         return OutgoingJob.of(self._broker.queues.get(name) or queue_named(name), body, options, state=state)
 
-    def _job(self, letter: Letter, queue: str) -> tuple[bytes, dict[str, Any]]:
+    def _job(self, letter: Letter, queue: str, places: list[str]) -> tuple[bytes, dict[str, Any]]:
         if not self.changes:
             with suppress(InvalidJob):  # A worker may be able to read what this process cannot.
                 return letter.body, envelope.decode(letter.body).options
             return letter.body, {}
         old = envelope.decode(letter.body)
+        if old.queue_name == encoder.CARRIER:
+            raise InvalidJob("To change this event, set the encoder that published it.")
         earlier = old.options.pop(EARLIER, [])
+        sensitive.mark(old.options, places)
         message = self._changed(letter, old, queue)
-        own = envelope.encode(old) if earlier else letter.body
-        message.options[EARLIER] = _remember(earlier, letter, own, len(envelope.encode(message)))
+        own = encryption.decrypt(envelope.encode(old)) if earlier else letter.body
+        size = len(encryption.decrypt(envelope.encode(message)))
+        message.options[EARLIER] = _remember(earlier, letter, own, size)
         return envelope.encode(message), message.options
 
     def _changed(self, letter: Letter, old: Message[Any], queue: str) -> Message[Any]:
@@ -124,29 +153,30 @@ class Replayer:
             wire = loosely("replay", args, kwargs)
             return Message(queue, actor, *wire, options, letter.id, old.message_timestamp)
 
-        args, kwargs = self.changes.arguments(letter)
+        args, kwargs = self.changes.arguments(letter, sensitive.places_in(options))
         hints.note_unset(options, args or (), kwargs or {})
         call = [list(old.args if args is None else args), dict(old.kwargs if kwargs is None else kwargs)]
         restored = self._fitting.arguments(message(*call), queue)  # type: ignore[arg-type]
         return message(*numbers.exact(call, restored, _fitted(letter, old.args, old.kwargs)))
 
-    def _event(self, letter: Letter) -> tuple[bytes, dict[str, Any]]:
+    def _event(self, letter: Letter, places: list[str]) -> tuple[bytes, dict[str, Any]]:
         event = msgspec.json.decode(letter.body)
         options = letter.options or {}
         if not self.changes:
             return letter.body, options | {"order_key": event.get("key")}
         if self.changes.moves:
             raise InvalidJob("An event goes back to its own group: it takes no other actor or queue.")
-        args, kwargs = self.changes.arguments(letter)
+        args, kwargs = self.changes.arguments(letter, places)
         if args is None or len(args) != 1 or kwargs:
             raise InvalidJob("To correct an event, give its new body as the one item of args.")
         (new,), _ = loosely("replay", numbers.exact(list(args), None, _fitted(letter, event.get("body"))), {})
         earlier = options.pop(EARLIER, [])
         own = msgspec.json.encode(event | {"options": options}) if earlier else letter.body
         hints.note_unset(options, args, {})
+        sensitive.mark(options, places)
         event |= {"body": new, "options": options}
         options[EARLIER] = _remember(earlier, letter, own, len(msgspec.json.encode(event)))
-        envelope.check_size(body := msgspec.json.encode(event), "The event")
+        body = events.to_stored(msgspec.json.encode(event), "The event")
         return body, options | {"order_key": event.get("key")}
 
 

@@ -226,7 +226,7 @@ class Completion:
 
     def _letter(self, job: Job, outcome: Dead) -> OutgoingLetter:
         story, retention = self._story(job, outcome), self._broker.settings.dead_retention
-        return OutgoingLetter.of(job.queue, story, job.delivery.body, retention)
+        return OutgoingLetter.of(job.queue, story, job.delivery.body, retention, job.options)
 
     def _story(self, job: Job, outcome: Dead) -> dead_letter.Story:
         frames = "" if job.error is None else "".join(traceback.format_exception(job.error))
@@ -236,7 +236,7 @@ class Completion:
             reason=outcome.reason,
             actor=job.actor_name or None,
             error=job.error_text(outcome),
-            traceback=shorten(frames, dead_letter.MAX_TRACEBACK),
+            traceback=shorten(job.hide(frames), dead_letter.MAX_TRACEBACK),
             attempts=job.attempt if job.started or frames or outcome.reason == "crash" else job.attempt - 1,
             died_at=self._broker.clock(),
             idempotency_key=job.options.get("idempotency_key"),
@@ -287,7 +287,7 @@ def _is_handed_back(outcome: Outcome) -> bool:
 
 
 def _log(job: Job, outcome: Outcome) -> None:
-    cause = "" if job.error is None else describe(job.error)[:300]
+    cause = "" if job.error is None else job.hide(describe(job.error))[:300]
     if isinstance(outcome, Dead) and isinstance(job.error, job.plan.policy.throws):
         log.info("Dead as %s, as expected: %s", outcome.reason, cause, extra=about(job))
     elif isinstance(outcome, Dead):

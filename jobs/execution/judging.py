@@ -55,7 +55,7 @@ def fail(job: Job, error: BaseException) -> Outcome:
     job.error, retries = error, job.attempt - 1
     job.stuff_exception(error)
     job.options["retries"] = job.attempt
-    job.options["traceback"] = shorten("".join(traceback.format_exception(error)), 8_000)
+    job.options["traceback"] = shorten(job.hide("".join(traceback.format_exception(error))), 8_000)
     job.options["requeue_timestamp"] = int(job.plan.broker.clock() * 1000)
     try:
         outcome: Outcome = job.plan.policy.decide(retries, error, job.options)

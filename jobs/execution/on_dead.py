@@ -53,7 +53,7 @@ def notify(job: Job, hook: str, story: Story) -> None:
 
     try:
         try:
-            send(job.args, job.kwargs) if job.actor_name else send()
+            send(*job.shown_arguments) if job.actor_name else send()
         except InvalidJob:
             send()
     except Exception as error:

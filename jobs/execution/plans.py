@@ -22,6 +22,7 @@ from jobs.client.hooks import Middleware, overrides
 from jobs.core.functions import as_declared, is_async
 from jobs.core.job import Job
 from jobs.core.options import actor_options
+from jobs.core.parameters import sensitive_places
 from jobs.core.retries import RetryPolicy
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Plan:
     def __init__(self, broker: Broker, actor: dramatiq.Actor[Any, Any] | None) -> None:
         self.broker, self.actor = broker, actor
         self.options = actor_options(actor.actor_name, actor.options) if actor else {}
+        self.sensitive = sensitive_places(actor)
         self.guards = [
             each
             for each in broker.middleware

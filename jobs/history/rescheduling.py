@@ -15,10 +15,10 @@ from dramatiq import Message
 from jobs.app.runtime import get_broker
 from jobs.backends.base import raise_first
 from jobs.backends.outgoing import OutgoingJob
-from jobs.core import retry_state
+from jobs.core import retry_state, sensitive
 from jobs.core.envelope import new_id
 from jobs.core.errors import ConfigError, Error, InvalidJob, RedisUnavailable
-from jobs.core.history import Entry
+from jobs.core.history import Entry, drop_sensitive_body
 from jobs.core.options import delay_of
 from jobs.core.queues import queue_named
 from jobs.history.searching import HISTORY_IS_OFF, held_entry, is_off, up_to_date
@@ -79,7 +79,10 @@ def _delay_held(database: Database, job_id: str, seconds: float) -> bool:
         for job in removed:
             headers, entry = msgspec.json.decode(job.headers), held_entry(job)
             entry.body, entry.retry_state = job.body, headers.get(retry_state.HEADER)
-            entries.append(_send_copy(entry, _message(entry, headers), seconds))
+            message = _message(entry, headers)
+            sensitive.mark(message.options, sensitive.places_in_headers(headers))
+            entries.append(_send_copy(entry, message, seconds))
+            drop_sensitive_body(entries[-1], message)
     if entries and not is_off(database):
         named = {each.queue: each.arguments for each in history.read(database, [job_id])}
         for entry in entries:
@@ -96,7 +99,10 @@ def _move_delayed(database: Database, entry: Entry, seconds: float) -> None:
     if (entry.due_at or 0) < broker.clock() + _NOTICE:
         raise Error(f"{name} is due within {_NOTICE:g} s, which is too soon to reschedule it.")
     if entry.body is None:
-        raise Error(f"{name} is being rescheduled already, or is the retry of an ordered job or a broadcast.")
+        raise Error(
+            f"{name} is being rescheduled already, or is the retry of an ordered job or a broadcast, "
+            "or has sensitive arguments and is not encrypted."
+        )
     message = _message(entry, {})
     mark = mark_of(entry.queue, message, entry.retry_state)
     if controls.cancels_of(broker.store, [message.message_id]):  # It also shows that Redis is there.

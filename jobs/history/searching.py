@@ -14,7 +14,7 @@ import msgspec
 from dramatiq import Actor, Message
 
 from jobs.app.runtime import get_broker
-from jobs.core import retry_state
+from jobs.core import retry_state, sensitive
 from jobs.core.arguments import loosely
 from jobs.core.durations import parse_duration
 from jobs.core.errors import ConfigError, InvalidJob
@@ -128,7 +128,8 @@ def is_off(database: Database) -> bool:
 
 def held_entry(job: HeldJob) -> Entry:
     """What a held job's own bytes say of it."""
-    broker, state = get_broker(), msgspec.json.decode(job.headers).get(retry_state.HEADER)
+    broker, headers = get_broker(), msgspec.json.decode(job.headers)
+    state = headers.get(retry_state.HEADER)
     entry = Entry(job.id, job.queue, job.actor, "held", job.held_at, job.held_at)
     with suppress(InvalidJob):  # It is listed without its arguments.
         if message := queue_named(job.queue).decode(job.body, {}):
@@ -137,6 +138,7 @@ def held_entry(job: HeldJob) -> Entry:
                 message.message_timestamp / 1000,
                 message.options.get("retries", 0),
             )
+            sensitive.mark(message.options, sensitive.places_in_headers(headers))
             entry.arguments = pack_arguments(shown_arguments(broker.actors.get(job.actor), message))
     return entry
 

@@ -13,9 +13,10 @@ from dramatiq import Message
 from jobs.app.broker import Broker
 from jobs.backends.base import raise_first
 from jobs.backends.outgoing import Outgoing, OutgoingJob, OutgoingLetter
-from jobs.core import dead_letter, envelope
+from jobs.core import dead_letter, envelope, sensitive
 from jobs.core.durations import MAX_DELAY
 from jobs.core.errors import InvalidJob
+from jobs.core.parameters import sensitive_places
 from jobs.core.queues import WorkQueue
 from jobs.core.text import shorten
 from jobs.middleware.ordering import Ordering
@@ -108,6 +109,9 @@ def _letter(broker: Broker, queue: WorkQueue, found: Found) -> Outgoing:
     message = _read(queue, found)
     past = {name: message.options.pop(name, None) for name in _OF_PAST_ATTEMPTS}  # A replay starts afresh.
     traceback = str(past["traceback"] or "").strip()
+    if places := sensitive_places(broker.actor_named(message.actor_name)):
+        sensitive.mark(message.options, places)
+        traceback = sensitive.Secrets(message.args, message.kwargs, places).hide(traceback)
     story = dead_letter.Story(
         id=message.message_id,
         queue=queue.name,

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from jobs.core import encryption
+from jobs.core.arguments import decode_result
 from jobs.redis.store import Store
 
 Verdict = Literal["open", "complete", "closed", "unknown"]
@@ -96,11 +98,11 @@ class FanInState:
         known, closed = self._store.run(_OPEN, [self._state], total, then, _millis(seconds))
         return int(known), bool(closed)
 
-    def succeeded(self, index: int, result: bytes, step: str = "") -> Verdict:
+    def succeeded(self, index: int, result: str, step: str = "") -> Verdict:
         return self._record(index, "succeeded", result, step)
 
     def died(self, member: DeadMember) -> Verdict:
-        return self._record(member.index, "dead", msgspec.json.encode(member), member.id)
+        return self._record(member.index, "dead", encryption.encrypt(msgspec.json.encode(member)), member.id)
 
     def passed(self, index: int, step: str) -> Verdict:
         """A step of a pipeline has handed on, so a repeat of it no longer speaks for the member."""
@@ -133,20 +135,23 @@ class FanInState:
         def read(client: Any) -> dict[str, str]:
             return dict(itertools.islice(client.hscan_iter(self._dead, count=_PAGE), limit))
 
-        members = [msgspec.json.decode(text, type=DeadMember) for text in self._store.call(read).values()]
+        members = [
+            msgspec.json.decode(encryption.decrypt(text), type=DeadMember)
+            for text in self._store.call(read).values()
+        ]
         return sorted(members, key=lambda member: member.index)
 
     def results(self) -> dict[int, Any]:
         """By index. Results of None are not kept."""
         found = self._store.call(lambda client: dict(client.hscan_iter(self._results, count=_PAGE)))
-        return {int(index): msgspec.json.decode(text) for index, text in found.items()}
+        return {int(index): decode_result(text) for index, text in found.items()}
 
     def successes(self, total: int) -> set[int]:
         words = [word for start in range(0, total, 32) for word in ("GET", "u32", start)]
         bits = self._store.call(lambda client: client.execute_command("BITFIELD", self._succeeded, *words))
         return {index for index in range(total) if bits[index // 32] >> (31 - index % 32) & 1}
 
-    def _record(self, index: int, kind: str, value: bytes, step: str) -> Verdict:
+    def _record(self, index: int, kind: str, value: str | bytes, step: str) -> Verdict:
         verdict: Verdict = self._store.run(_RECORD, self._keys, index, kind, value, step)
         return verdict
 

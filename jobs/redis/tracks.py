@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from jobs.core import encryption
+from jobs.core.arguments import decode_result
 from jobs.redis.heartbeats import SILENCE
 from jobs.redis.lua import CLOCK
 from jobs.redis.store import Store
@@ -58,6 +60,8 @@ def write(
     **fields: str | float | bytes,
 ) -> None:
     """Change some fields, if the job's state is one of `over`."""
+    if "error" in fields:
+        fields["error"] = encryption.encrypt(str(fields["error"]))
     pairs = chain.from_iterable(fields.items())
     store.run(_WRITE, [store.key("track", message_id)], " ".join(over), due_in, KEPT_SECONDS, *pairs)
 
@@ -78,6 +82,7 @@ def read(store: Store, message_id: str) -> JobStatus | None:
         fields["state"] == "running" and overdue > SILENCE
     ):
         fields["state"] = "queued"
-    result = msgspec.json.decode(fields.get("result", "null"))
+    result = decode_result(fields.get("result", "null"))
+    fields["error"] = encryption.readable(fields.get("error", ""))
     fields |= {"id": message_id, "result": result, "progress": fields.get("progress") or None}
     return msgspec.convert(fields, JobStatus, strict=False)

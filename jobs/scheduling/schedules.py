@@ -134,7 +134,7 @@ def _encode(message: object, label: str) -> bytes:
             raise InvalidJob(f"{label}: its job {why}.")
     send = get_broker().outgoing(replace(message, options=dict(message.options)))
     arguments_of(send.actor, message)  # A message may lack arguments, and a tick may not.
-    if len(body := envelope.encode(message)) > MAX_BYTES:
+    if len(body := envelope.encode(send.message)) > MAX_BYTES:
         raise InvalidJob(
             f"{label}: its job has {len(body):,} bytes, and the limit is {MAX_BYTES:,}. "
             "Store the data elsewhere and pass its key."

@@ -13,6 +13,7 @@ from django.utils import timezone
 from django.utils.module_loading import import_string
 
 from jobs.app.broker import Broker
+from jobs.core import encoder
 
 
 class Ticket(msgspec.Struct):
@@ -70,13 +71,13 @@ class Record(msgspec.Struct):
 
 def save(broker: Broker, record: Record, *, waits: float = 0.0) -> None:
     """`waits` is how long the task has yet to wait, which must not count against its keeping."""
-    key, text = broker.store.key("django-task", record.id), msgspec.json.encode(record).decode()
+    key, text = broker.store.key("django-task", record.id), encoder.to_stored(msgspec.json.encode(record))
     broker.store.call(lambda client: client.set(key, text, px=math.ceil((record.ticket.keep + waits) * 1000)))
 
 
 def load(broker: Broker, id: str) -> Record | None:
     text = broker.store.call(lambda client: client.get(broker.store.key("django-task", id)))
-    return None if text is None else msgspec.json.decode(text, type=Record)
+    return None if text is None else msgspec.json.decode(encoder.from_stored(text), type=Record)
 
 
 def _moment(seconds: float | None) -> datetime | None:

@@ -16,6 +16,7 @@ from jobs.contrib.django import internals
 from jobs.contrib.django.connections import under_test_kit
 from jobs.contrib.django.database import DjangoDatabase
 from jobs.contrib.django.event_loops import on_event_loop, without_foreign_loop
+from jobs.core import sensitive
 from jobs.core.errors import ConfigError, Error
 from jobs.outbox import table
 from jobs.outbox.database import OutboxWriter
@@ -125,5 +126,7 @@ def _log_lost(send: Send, error: Exception) -> None:
         "The transaction committed, but sending %s failed: %s The message was: %s",
         send.message.message_id,
         error,
-        send.outgoing.body.decode(errors="replace"),
+        sensitive.hide_in_body(send.outgoing.body, sensitive.places_in(send.message.options)).decode(
+            errors="replace"
+        ),
     )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
 
+from jobs.core import encoder, encryption
 from jobs.core import envelope as job_envelope
 from jobs.core.envelope import MAX_DEPTH, MAX_KEY_BYTES, deeper_than
 from jobs.core.errors import InvalidJob
@@ -72,15 +73,32 @@ def encode(fields: Mapping[str, Any], options: Mapping[str, Any]) -> bytes:
         raise too_deep(topic) from None
     except (TypeError, ValueError) as error:
         raise InvalidJob(f"{topic}: the event cannot be encoded: {error}.") from error
-    job_envelope.check_size(body, f"{topic}: the event", " Store the data elsewhere and publish its key.")
     if body.count(b"[") + body.count(b"{") > MAX_DEPTH and deeper_than(fields["body"], MAX_DEPTH):
         raise too_deep(topic)
+    return to_stored(body, f"{topic}: the event", " Store the data elsewhere and publish its key.")
+
+
+def to_stored(json: bytes, subject: str, advice: str = "") -> bytes:
+    """An event's JSON, encoded and then encrypted."""
+    job_envelope.check_size(body := encoder.encode(json) or json, subject, advice)
+    return encryption.encrypt(body)
+
+
+def from_stored(body: bytes) -> bytes:
+    """An event's JSON. One that was published without the encoder is read without it."""
+    job_envelope.check_size(body := encryption.decrypt(body))
+    if encoder.custom() is None:
+        return body
+    try:
+        _from_json(body)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return encoder.decode(body)
     return body
 
 
 def decode(body: bytes) -> Envelope:
     """Decode an event, or raise InvalidJob."""
-    job_envelope.check_size(body)
+    body = from_stored(body)
     try:
         read = _from_json(body)
         if read.options:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from jobs.backends.outgoing import OutgoingLetter
-from jobs.core import background, dead_letter, retry_state
+from jobs.core import background, dead_letter, retry_state, sensitive
 from jobs.core.errors import Error
 from jobs.core.job import Job
 from jobs.core.queues import WorkQueue
@@ -65,7 +65,9 @@ class HeldDelivery:
         story = dead_letter.Story(
             id=name, queue=self.queue.name, reason="malformed", error=self.why_moved(), died_at=broker.clock()
         )
-        letter = OutgoingLetter.of(self.queue, story, self.body, broker.settings.dead_retention)
+        options: dict[str, Any] = {}
+        sensitive.mark(options, sensitive.places_in_headers(self.headers))
+        letter = OutgoingLetter.of(self.queue, story, self.body, broker.settings.dead_retention, options)
         broker.backend.send(letter, confirmed, None)
 
     def why_moved(self) -> str:

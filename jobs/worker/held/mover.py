@@ -13,7 +13,7 @@ from typing import Any
 import dramatiq
 import msgspec
 
-from jobs.core import background, retry_state
+from jobs.core import background, retry_state, sensitive
 from jobs.core.envelope import IDEMPOTENCY_HEADER
 from jobs.core.job import Job
 from jobs.core.limits import stored_key
@@ -119,7 +119,7 @@ class Mover:
             job_id=stored_key(job.id),
             actor=stored_key(job.actor_name),
             body=job.delivery.body,
-            headers=msgspec.json.encode(headers),
+            headers=msgspec.json.encode(headers | sensitive.headers_of(job.options)),
             expires_at=self._expiry.deadline(job),
             queue=job.queue.name,
             key=key,
