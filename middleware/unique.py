@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -105,6 +106,14 @@ class Unique(Middleware):
             self.broker.store.call(forget)
         except RedisUnavailable as error:
             log.warning("Sends equal to a purged unique= job may be dropped for an hour. %s", error)
+
+    def unmark(self, queue: str, jobs: Iterable[Mapping[str, Any]]) -> None:
+        """Before jobs with these options leave for another queue, whose workers would not remove their marks."""
+        if marks := [self._mark(queue, str(options[OPTION])) for options in jobs if OPTION in options]:
+            try:
+                self.broker.store.call(lambda client: client.unlink(*marks))
+            except RedisUnavailable as error:
+                log.warning("Sends equal to a moved unique= job may be dropped for an hour. %s", error)
 
     def applies_to(self, actor: dramatiq.Actor[Any, Any]) -> bool:
         return True  # What counts is whether the sender's version of the actor left a mark.

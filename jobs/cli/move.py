@@ -11,7 +11,7 @@ import click
 
 from jobs.app import loader
 from jobs.app.broker import Broker
-from jobs.cli.purge import existing_queue, held_count, tell_purged
+from jobs.cli.purge import existing_queue, held_count
 from jobs.cli.terminal import progress_shown
 from jobs.core.queues import WorkQueue
 from jobs.core.text import plural
@@ -40,12 +40,7 @@ def command(origin: str, target: str, follow: bool) -> None:
         )
         progress = ending.enter_context(progress_shown("Moving"))
         while not stop.is_set():
-            before = move.count
-            try:
-                move.run(stop.is_set, progress)
-            finally:
-                if move.count > before:
-                    tell_purged(broker, old)
+            move.run(stop.is_set, progress)
             if not follow:
                 break
             time.sleep(_REST)

@@ -35,7 +35,9 @@ def command(queue: str, yes: bool, key: str | None) -> None:
     if not yes:
         click.confirm(f"Delete {depth.ready + held:,} jobs from {found.name}?", abort=True)
     deleted = broker.purge(found)
-    tell_purged(broker, found)
+    for each in broker.middleware:
+        if isinstance(each, Middleware):
+            each.after_purge(found.name)
     click.echo(f"Deleted {deleted:,} jobs from {found.name}.")
 
 
@@ -50,9 +52,3 @@ def existing_queue(broker: Broker, name: str) -> tuple[WorkQueue, Depth]:
 
 def held_count(broker: Broker, queue: WorkQueue) -> int:
     return sum(each.held for each in broker.find(Holding).backlogs(queue.name).values())
-
-
-def tell_purged(broker: Broker, queue: WorkQueue) -> None:
-    for each in broker.middleware:
-        if isinstance(each, Middleware):
-            each.after_purge(queue.name)

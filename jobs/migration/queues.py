@@ -11,6 +11,7 @@ from jobs.backends.outgoing import OutgoingJob
 from jobs.core import retry_state
 from jobs.core.errors import ConfigError, InvalidJob
 from jobs.core.queues import Broadcast, WorkQueue, queue_named
+from jobs.middleware.unique import Unique
 
 _BATCH = 500
 _BATCH_BYTES = 16 * 2**20
@@ -58,7 +59,9 @@ class Move:
             )
 
     def _move(self, batch: list[Delivery], source: Source) -> None:
-        copies = [self._copy(delivery, source) for delivery in batch]
+        options = [self._options(delivery) for delivery in batch]
+        copies = [self._copy(*each, source) for each in zip(batch, options, strict=True)]
+        self._broker.find(Unique).unmark(self._origin.name, options)
         errors = self._broker.backend.store(copies, self._broker.settings.send_timeout)
         for delivery, error in zip(batch, errors, strict=True):
             if error is None:
@@ -67,15 +70,15 @@ class Move:
         for error in filter(None, errors):
             raise error
 
-    def _copy(self, delivery: Delivery, source: Source) -> OutgoingJob:
+    def _copy(self, delivery: Delivery, options: dict[str, Any], source: Source) -> OutgoingJob:
         state = delivery.headers.get(retry_state.HEADER)
-        options = self._options(delivery, state)
         key = options.get("order_key", delivery.key) if source.kind == "ordered" else None
-        options |= {"priority": -1 if source.kind == "urgent" else 0, "order_key": key}
+        options = options | {"priority": -1 if source.kind == "urgent" else 0, "order_key": key}
         # The target is named without its partitions, which are its own workers' to declare.
         return OutgoingJob.of(queue_named(self._target.name), delivery.body, options, state=state)
 
-    def _options(self, delivery: Delivery, state: str | None) -> dict[str, Any]:
+    def _options(self, delivery: Delivery) -> dict[str, Any]:
+        state = delivery.headers.get(retry_state.HEADER)
         try:
             message = self._origin.decode(delivery.body, delivery.headers)
             assert message is not None  # The queue has no subscribers here, so it filters nothing out.

@@ -7,6 +7,7 @@ import pytest
 
 import jobs
 from jobs.core.queues import WorkQueue
+from jobs.migration.queues import Move
 from support import wait_until
 from support.letters import dead_letters
 
@@ -70,6 +71,14 @@ def test_ordered_jobs_keep_their_order_or_stay(app, tasks):
     ran = app.wait_for("ran", 1200, timeout=90)
     for key in range(5):
         assert [each["n"] for each in ran if each["key"] == f"key {key}"] == list(range(key, 1200, 5))
+
+
+def test_a_unique_job_that_has_moved_stands_in_for_no_other_while_the_move_goes_on(app, tasks):
+    first, later = tasks.once.send(1), []
+    move = Move(tasks.once.broker, WorkQueue("once"), WorkQueue("new"))
+    move.run(lambda: bool(later), lambda *_: later.append(tasks.once.send(1)))
+    assert later[0].message_id != first.message_id
+    wait_until(lambda: (app.depth("once"), app.depth("new")) == (1, 1))
 
 
 @pytest.mark.slow
