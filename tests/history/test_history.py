@@ -100,7 +100,8 @@ def test_a_search_narrows_by_actor_state_argument_and_time(app, tasks):
 
 
 @pytest.mark.parametrize(
-    "value", ["100%_/\\", 'a "b"\n\0é', "", None, True, 1.5, [1, {"b": 2, "a": 1}], str(uuid.uuid4())]
+    "value",
+    ["100%_/\\", 'a "b"\n\0é', "", None, True, 1.5, [1, {"b": 2, "a": 1}], str(uuid.UUID(int=2**100))],
 )
 def test_any_value_is_found_exactly(tasks, value):
     message = tasks.charge.send(value)
