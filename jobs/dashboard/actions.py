@@ -21,6 +21,7 @@ from jobs.inspection.control import cancel_and_report
 log = logging.getLogger("jobs.dashboard")
 
 Progress = Callable[[int, int], None]
+Action = tuple[type[msgspec.Struct], Callable[[Any, Progress], str]]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
 _REPORT_EVERY = 0.5
 
@@ -59,7 +60,7 @@ class Actions:
     def __init__(self, summary: Summary) -> None:
         self._summary = summary
 
-    def by_path(self) -> dict[str, tuple[type[msgspec.Struct], Callable[[Any, Progress], str]]]:
+    def by_path(self) -> dict[str, Action]:
         return {
             "pause": (QueueOrder, self.pause),
             "resume": (QueueOrder, self.resume),

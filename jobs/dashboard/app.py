@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import time
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ from flask import Flask, Response, make_response, render_template, request, send
 from werkzeug.exceptions import BadRequest, Forbidden, HTTPException, NotFound
 
 from jobs.app.runtime import get_broker
-from jobs.core.errors import BrokerUnavailable, Error, RedisUnavailable, SendTimeout
+from jobs.core.errors import BrokerUnavailable, DatabaseUnavailable, Error, RedisUnavailable, SendTimeout
 from jobs.core.text import shorten
-from jobs.dashboard import security
-from jobs.dashboard.actions import Actions, perform
+from jobs.dashboard import job_search, keys, schedule_list, security
+from jobs.dashboard.actions import Action, Actions, Progress, perform
 from jobs.dashboard.history import History
+from jobs.dashboard.lookups import Lookups, Read
 from jobs.dashboard.playground import Playground
-from jobs.dashboard.sampler import Sampler
+from jobs.dashboard.sampler import DATABASE, Sampler
 from jobs.dashboard.summary import Summary
 from jobs.dead import Letter
 
@@ -40,7 +42,10 @@ def create_app(
     _protect(app, door)
     _serve_page(app, sampler, {"read_only": read_only, "playground": playground is not None})
     _serve_readings(app, sampler, summary, playground)
-    _serve_actions(app, summary, playground, read_only)
+    lookups = Lookups()
+    _serve_lookups(app, sampler, lookups)
+    actions = Actions(summary).by_path() | _database_actions(sampler, lookups)
+    _serve_actions(app, summary, actions | (playground.by_path() if playground else {}), read_only)
     return app
 
 
@@ -66,7 +71,7 @@ def _protect(app: Flask, door: security.Door | None) -> None:
 
     @app.errorhandler(Error)
     def explain(error: Error) -> Response:
-        outage = isinstance(error, BrokerUnavailable | RedisUnavailable | SendTimeout)
+        outage = isinstance(error, BrokerUnavailable | DatabaseUnavailable | RedisUnavailable | SendTimeout)
         return _json({"error": str(error)}, 503 if outage else 400)
 
 
@@ -80,7 +85,10 @@ def _serve_page(app: Flask, sampler: Sampler, features: dict[str, bool]) -> None
         sampler.refresher.look()
         broker, token = get_broker(), security.token_of(request)
         drawn = {"entrances": broker.backend.entrances(), "entrances_title": broker.backend.entrances_title}
-        drawn |= {"broker": broker.backend.name}
+        drawn |= {
+            "broker": broker.backend.name,
+            "database": broker.settings.database_url and DATABASE,
+        }
         settings = features | drawn | {"namespace": broker.settings.namespace, "token": token}
         parts = {"assets": f"assets/{version}", "stylesheets": _STYLESHEETS, "modules": modules}
         response = make_response(render_template("page.html", settings=settings, **parts))
@@ -119,9 +127,61 @@ def _serve_readings(app: Flask, sampler: Sampler, summary: Summary, playground: 
         return _json(_in_full(letter))
 
 
-def _serve_actions(app: Flask, summary: Summary, playground: Playground | None, read_only: bool) -> None:
-    actions = Actions(summary).by_path() | (playground.by_path() if playground else {})
+def _serve_lookups(app: Flask, sampler: Sampler, lookups: Lookups) -> None:
+    def answer(read: Read, *names: str, more: tuple[Hashable, ...] = ()) -> Response:
+        try:
+            sampler.check_database()
+        except DatabaseUnavailable:
+            lookups.outdate()
+            raise
+        return _json(lookups.get(read, *(_parameter(name) or "" for name in names), *more))
 
+    @app.get("/api/jobs")
+    def found_jobs() -> Response:
+        return answer(job_search.find, *job_search.FILTERS)
+
+    @app.get("/api/job")
+    def job() -> Response:
+        return answer(job_search.one, "id")
+
+    @app.get("/api/schedules")
+    def schedules() -> Response:
+        return answer(schedule_list.find, "q", more=(request.args.get("page", 1, type=int),))
+
+    @app.get("/api/keys")
+    def busiest_keys() -> Response:
+        return answer(keys.busiest, "queue", "q")
+
+    @app.get("/api/key")
+    def key() -> Response:
+        return answer(keys.one, "queue", "key")
+
+
+def _database_actions(sampler: Sampler, lookups: Lookups) -> dict[str, Action]:
+    def checked(kind: type[msgspec.Struct], action: Callable[[Any, Progress], str]) -> Action:
+        def run(order: Any, progress: Progress) -> str:
+            sampler.check_database()
+            try:
+                return action(order, progress)
+            finally:
+                lookups.outdate()
+
+        return kind, run
+
+    return {
+        "job/run": checked(job_search.RunOrder, job_search.run_now),
+        "schedule/pause": checked(schedule_list.ScheduleOrder, schedule_list.pause),
+        "schedule/resume": checked(schedule_list.ScheduleOrder, schedule_list.resume),
+        "schedule/run": checked(schedule_list.ScheduleOrder, schedule_list.run_now),
+        "schedule/remove": checked(schedule_list.ScheduleOrder, schedule_list.remove),
+        "key/pause": checked(keys.KeyOrder, keys.pause),
+        "key/resume": checked(keys.KeyOrder, keys.resume),
+        "key/drop": checked(keys.DropOrder, keys.drop),
+        "key/limit": checked(keys.LimitOrder, keys.change),
+    }
+
+
+def _serve_actions(app: Flask, summary: Summary, actions: dict[str, Action], read_only: bool) -> None:
     @app.post("/api/dead/refresh")
     def refresh() -> Response:
         summary.read_again()
@@ -145,6 +205,8 @@ def _parameter(name: str) -> str | None:
     value = request.args.get(name, "")
     if len(value) > _LONGEST_PARAMETER:
         raise BadRequest(f"{name} has at most {_LONGEST_PARAMETER} characters.")
+    if "\0" in value:
+        raise BadRequest(f"{name} cannot hold a NUL character.")
     return value or None
 
 

@@ -110,9 +110,10 @@ def totals(rows: Sequence[Row], snapshot: Snapshot | None) -> Row:
     sums = {name: total(row[name] for row in rows) for name in _SUMMED}
     # Senders never touch Redis. But every job is somewhere, so what was produced is the sum of all places.
     places = [sums[name] for name in ("delivered", "cancelled", "ready", "running", "prefetched")]
+    behind_limits = sum(sum(queue.held_by.values()) for queue in snapshot.queues)
     return sums | {
         "delayed": snapshot.delayed,
-        "produced": total([*places, snapshot.delayed, snapshot.parked]),
+        "produced": total([*places, behind_limits, snapshot.delayed, snapshot.parked]),
     }
 
 

@@ -1,4 +1,4 @@
-"""The one reading of the broker and Redis that every tab is served from."""
+"""The one reading of the broker, the database and Redis that every tab is served from."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from typing import Any
 from jobs import inspection
 from jobs.app.runtime import get_broker
 from jobs.autoscale import journal
-from jobs.core.errors import Error
+from jobs.core.errors import DatabaseUnavailable, Error
 from jobs.dashboard import figures, first_steps
 from jobs.dashboard.refresher import Refresher
 from jobs.dashboard.source import Source
 from jobs.inspection import Snapshot, Worker, snapshots
 from jobs.middleware.cron import schedules
+from jobs.middleware.holding import Holding
 from jobs.redis.breakers import open_breakers
 
+DATABASE = "The database"
 _WAIT = 0.25  # For a first reading. After that, the page gets the last one, with its age.
 _GOOD_FOR = 6.0  # Seconds for which the page may show a quick reading.
 _RATE_SECONDS = 6
@@ -38,7 +40,7 @@ class Sampler:
             "Redis", "Plain jobs keep running and guarded ones wait. States, workers and rates are unknown."
         )
         self._database = Source(
-            "The database", "Plain jobs keep running. Held jobs wait, and cannot be counted."
+            DATABASE, "Plain jobs keep running. Held jobs wait, and cannot be counted.", optional=True
         )
         self._recent: deque[tuple[float, Snapshot | None, list[Worker] | None]] = deque()
         self._totals: deque[tuple[float, figures.Row]] = deque()
@@ -58,6 +60,12 @@ class Sampler:
         self.refresher.look(_WAIT)
         return self._snapshot
 
+    def check_database(self) -> None:
+        """Raise at once while it is known to be down, so that no thread of the web server waits for it."""
+        self.refresher.look(_WAIT)
+        if error := self._database.error:
+            raise DatabaseUnavailable(f"{DATABASE} is down. {error}")
+
     @cached_property
     def _broker(self) -> Source:
         """Made at first use, as a dashboard may be mounted before its application is configured."""
@@ -65,7 +73,7 @@ class Sampler:
 
     def _refresh(self) -> None:
         half = self._broker.read(self._read_broker)
-        if half is not None and get_broker().settings.database_url:
+        if get_broker().settings.database_url:
             half = self._read_database(half)
         unknown = half, None, dict.fromkeys(_FROM_REDIS)
         snapshot, workers, parts = self._redis.read(lambda: self._read_redis(half)) or unknown
@@ -98,7 +106,10 @@ class Sampler:
         self._read_patterns(snapshot)
         return snapshot
 
-    def _read_database(self, half: Snapshot) -> Snapshot:
+    def _read_database(self, half: Snapshot | None) -> Snapshot | None:
+        if half is None:  # Its own pages work without the broker, and must still learn of its outage.
+            self._database.read(get_broker().find(Holding).backlogs)
+            return None
         whole = self._database.read(lambda: snapshots.with_held(get_broker(), half))
         return whole or snapshots.without_held(half, self._database.error)
 

@@ -11,12 +11,15 @@ from jobs.core import background
 from jobs.core.errors import Error
 
 T = TypeVar("T")
+_GLANCE = 0.3
 _LEAST_PATIENCE = 2.5
 _MOST_PATIENCE = 60.0
 
 
 class Source:
-    def __init__(self, name: str, effect: str) -> None:
+    def __init__(self, name: str, effect: str, *, optional: bool = False) -> None:
+        """Once an `optional` server is down, it is given little time, so that the other figures stay fresh."""
+        self._optional = optional
         self.outage: dict[str, Any] | None = None
         self.took = 0.0  # Seconds, for the last reading that succeeded.
         self._name, self._effect = name, effect
@@ -38,7 +41,8 @@ class Source:
         if self._reading is None or self._reading.done():
             self._asked = time.monotonic()
             self._reading = reading = background.start(self._name, lambda: self._timed(action))
-            if wait([reading], self.patience).done:
+            hurried = self._optional and self.outage is not None
+            if wait([reading], _GLANCE + 2 * self.took if hurried else self.patience).done:
                 try:
                     result = reading.result()
                 except Error as error:
@@ -46,7 +50,8 @@ class Source:
                     return None
                 self.outage, self._read_at = None, time.time()
                 return result
-        self._fail(f"It has not answered for {time.monotonic() - self._asked:.0f} s.")
+        if (silence := time.monotonic() - self._asked) >= _LEAST_PATIENCE or self.outage is None:
+            self._fail(f"It has not answered for {silence:.0f} s.")
         return None
 
     def _timed(self, action: Callable[[], T]) -> T:

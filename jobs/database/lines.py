@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from jobs.core.errors import Error
 from jobs.core.limits import PAUSED, Limit, blocker, stored_key
-from jobs.core.lines import FIRST_POSITION, ORDERED_GATE, Backlog
+from jobs.core.lines import FIRST_POSITION, ORDERED_GATE, Backlog, Gate, unpack_gate
 from jobs.database.engine import Database
 from jobs.database.sql import NOW
 from jobs.database.tables import held, lines
@@ -21,6 +21,7 @@ WAITING = lines.c.size > sa.literal_column("0")
 EMPTY = lines.c.size == sa.literal_column("0")
 PARKED = lines.c.wake_at.is_not(None)
 STEP = 1000
+_MOST_GATES = 50
 _IN_LINE = held.c.taker.is_(None) & held.c.expires_at.is_distinct_from(0)
 
 
@@ -58,13 +59,40 @@ def backlogs(database: Database, queue: str | None = None) -> dict[str, Backlog]
     return found
 
 
-def busiest(database: Database, count: int, queue: str | None = None) -> list[Key]:
+def busiest(
+    database: Database,
+    count: int,
+    queue: str | None = None,
+    *,
+    containing: str = "",
+    among: Sequence[str] | None = None,
+) -> list[Key]:
     size = sa.func.sum(lines.c.size)
     query = sa.select(lines.c.queue, lines.c.key, size, sa.func.max(lines.c.blocked_by))
     query = query.where(_ours(database, queue), WAITING).group_by(lines.c.queue, lines.c.key)
+    query = query.where(lines.c.key.icontains(containing, autoescape=True)) if containing else query
+    query = query if among is None else query.where(lines.c.key.in_(among))
     with database.transaction(write=False) as connection:
         rows = connection.execute(query.order_by(size.desc(), lines.c.key).limit(count))
         return [Key(name, key, total, _reason(why)) for name, key, total, why in rows]
+
+
+def gates(database: Database, queue: str, keys: Sequence[str]) -> dict[str, list[Gate]]:
+    """What these keys' jobs wait behind: the gates of each key's longest lines."""
+    rank = sa.func.row_number().over(partition_by=lines.c.key, order_by=lines.c.size.desc()).label("rank")
+    theirs = sa.select(lines.c.key, lines.c.gate, rank).where(_ours(database, queue), lines.c.key.in_(keys))
+    ranked = theirs.where(WAITING).subquery()
+    found: dict[str, list[Gate]] = {}
+    with database.transaction(write=False) as connection:
+        for key, gate, _ in connection.execute(sa.select(ranked).where(ranked.c.rank <= _MOST_GATES)):
+            found.setdefault(key, []).append(unpack_gate(gate))
+    return found
+
+
+def newest(database: Database) -> int:
+    """A number that every job held from now on exceeds."""
+    with database.transaction(write=False) as connection:
+        return connection.scalar(sa.select(sa.func.max(held.c.id))) or 0
 
 
 def read(
@@ -130,11 +158,14 @@ def removing(database: Database, job_id: str) -> Iterator[list[HeldJob]]:
         yield found
 
 
-def cancel_key(database: Database, queue: str, key: str) -> int:
+def cancel_key(database: Database, queue: str, key: str, up_to: int | None = None) -> int:
     """Cancel the jobs that are held now for one key, in bounded steps. Returns how many."""
     theirs = held.c.line.in_(sa.select(lines.c.id).where(_ours(database, queue), lines.c.key == key))
+    seen = sa.true() if up_to is None else held.c.id + 0 <= up_to
     with database.transaction(write=False) as connection:
-        found = connection.scalars(sa.select(held.c.id).where(theirs, _IN_LINE).order_by(held.c.id)).all()
+        found = connection.scalars(
+            sa.select(held.c.id).where(theirs, seen, _IN_LINE).order_by(held.c.id)
+        ).all()
     for start in range(0, len(found), STEP):
         with database.transaction(by_index=True) as connection:
             connection.execute(

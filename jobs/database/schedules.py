@@ -115,6 +115,17 @@ def read(database: Database) -> Iterator[Row]:
         after = rows[-1].name
 
 
+def search(database: Database, text: str, page: int, size: int) -> tuple[int, int, list[Row]]:
+    """How many have this text in their name, actor or queue, and the nearest page that exists, with its number."""
+    columns = schedules.c["name", "actor", "queue"]
+    chosen = _ours(database) & sa.or_(*(each.icontains(text, autoescape=True) for each in columns))
+    with database.transaction(write=False) as connection:
+        count = connection.execute(sa.select(sa.func.count()).where(chosen)).scalar_one()
+        page = max(min(page, -(-count // size)), 1)
+        query = sa.select(*_FIELDS).where(chosen).order_by(schedules.c.name)
+        return count, page, [*map(Row._make, connection.execute(query.offset((page - 1) * size).limit(size)))]
+
+
 def queues_due(database: Database, within: float) -> set[str]:
     """The queues that have a tick to come within so many seconds, or one that is overdue."""
     query = sa.select(schedules.c.queue).where(_ours(database), schedules.c.wake_at <= NOW + within)

@@ -54,6 +54,11 @@ def clear_limit(name: str, *, key: object = None) -> None:
     _write([each._replace(value=None) for each in current if each[:2] in names and each.key == _key(key)])
 
 
+def clear(kind: str, name: str, key: object) -> None:
+    """Clear one value of those that are in force."""
+    _write([Limit(kind, name, _key(key), None)])
+
+
 def set_weight(queue: str, *, key: object, weight: float) -> None:
     """Give a key `weight` times the turns of an ordinary key in this queue. The default is 1."""
     if type(weight) not in (int, float) or not LIGHTEST <= weight <= HEAVIEST:
@@ -65,12 +70,15 @@ def set_paused(queue: str, key: object, paused: bool) -> None:
     _write([Limit(PAUSED, keyed_queue(queue), _key(key), "yes" if paused else None)])
 
 
-def drop_key(queue: str, key: object) -> int:
-    """Cancel a key's held jobs, and say how many. Workers drop them, so callbacks and tracks hear of it."""
+def drop_key(queue: str, key: object, up_to: int | None = None) -> int:
+    """Cancel a key's held jobs, and say how many. Workers drop them, so callbacks and tracks hear of it.
+
+    `up_to` is an earlier answer of `lines.newest`, and spares the jobs that were held since.
+    """
     queue = keyed_queue(queue)
     from jobs.database import lines
 
-    return lines.cancel_key(get_broker().database, queue, _key(key))
+    return lines.cancel_key(get_broker().database, queue, _key(key), up_to)
 
 
 def in_force() -> list[Limit]:

@@ -94,6 +94,23 @@ def schedules() -> list[Schedule]:
     return sorted(map(_describe, table.read(database)), key=lambda each: each.name)
 
 
+def search(text: str, page: int, size: int) -> tuple[int, int, list[Schedule]]:
+    """How many have this text in their name, actor or queue, and the nearest page that exists, with its number."""
+    database = get_broker().database
+    from jobs.database import schedules as table
+
+    count, page, rows = table.search(database, text, page, size)
+    return count, page, [*map(_describe, rows)]
+
+
+def find(name: str) -> Schedule | None:
+    database = get_broker().database
+    from jobs.database import schedules as table
+
+    row = table.find(database, _checked(name))
+    return None if row is None else _describe(row)
+
+
 def set_paused(name: str, paused: bool) -> None:
     """The ticks of a pause are never sent."""
     database = get_broker().database

@@ -67,6 +67,47 @@ SHOP = """
         ledger.record("forgot")
 """
 
+TENANTS = """
+    import jobs, ledger
+
+    @jobs.actor(queue_name="orders", max_retries=1, min_backoff=10, max_backoff=10, sensitive=["card"])
+    def charge(order_id: int, card: str = "4111-good", note: str = ""):
+        if "good" not in card:
+            raise ValueError(f"Card {card} was declined {note}")
+        ledger.record("charged", order_id=order_id)
+
+    @jobs.actor(queue_name="orders")
+    def remind(order_id: int):
+        ledger.record("reminded", order_id=order_id)
+
+    @jobs.actor(queue_name="hooks", fair_by="{tenant}", rate_limit=jobs.Rate("1/h", per="{tenant}", name="webhooks"))
+    def deliver(tenant: str, number: int):
+        ledger.record("delivered", tenant=tenant, number=number)
+
+    @jobs.actor(queue_name="crawl", fair_by="{tenant}", rate_limit=jobs.Rate("1/h", per="{site}"))
+    def fetch(tenant: str, site: str):
+        pass
+
+    @jobs.actor(queue_name="sms", rate_limit="1/s")
+    def send_sms(number: int):
+        ledger.record("sent")
+"""
+
+
+@pytest.fixture(scope="module")
+def tenants(module_database_app):
+    """Actors whose jobs are held, with the history on and a worker running."""
+    module_database_app.env["JOBS_HISTORY"] = "1d"
+    module_database_app.write(TENANTS)
+    module_database_app.worker()
+    return module_database_app.load(history="1d")
+
+
+@pytest.fixture(scope="module")
+def board(tenants, module_database_app):
+    """The dashboard of `tenants`."""
+    return start_dashboard(module_database_app)
+
 
 @pytest.fixture(scope="module")
 def shop(module_app):

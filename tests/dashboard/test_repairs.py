@@ -8,16 +8,11 @@ from selenium.webdriver import ActionChains, Keys
 import jobs
 from support import wait_until
 from support.browser import PHONE
-from support.dashboard import PAGES
+from support.dashboard import PAGES, SMALL_TARGETS
 
 pytestmark = pytest.mark.slow
 
 ARGS = "textarea[name=args]"
-SMALL_TARGETS = """
-    const controls = document.querySelectorAll("button:not(#skip), select, input:not(.unseen), a:not(p a)");
-    const isSmall = ({ width, height }) => Math.round(Math.min(width, height)) < 44;
-    return [...controls].filter(e => e.checkVisibility() && isSmall(e.getBoundingClientRect())).map(e => e.outerHTML);
-"""
 
 
 def died(id, after=None):

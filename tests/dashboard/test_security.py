@@ -18,6 +18,9 @@ ACTIONS = [
     "dead/discard",
     "dead/replay-group",
     "dead/discard-group",
+    "job/run",
+    *(f"schedule/{verb}" for verb in ("pause", "resume", "run", "remove")),
+    *(f"key/{verb}" for verb in ("pause", "resume", "drop", "limit")),
 ]
 
 

@@ -21,6 +21,12 @@ PAGES = [
     "workers",
     "dead",
 ]
+DATABASE_PAGES = ["jobs", "job?id={job}", "schedules", "keys", "key?queue={queue}&key=acme"]
+SMALL_TARGETS = """
+    const controls = document.querySelectorAll("button:not(#skip), select, input:not(.unseen), a:not(p a)");
+    const isSmall = ({ width, height }) => Math.round(Math.min(width, height)) < 44;
+    return [...controls].filter(e => e.checkVisibility() && isSmall(e.getBoundingClientRect())).map(e => e.outerHTML);
+"""
 
 
 def counter(browser, name):
@@ -74,7 +80,7 @@ class Client:
         """Read until `condition` gives something true, and return that."""
         __tracebackhide__ = True
         return wait_until(
-            lambda: condition(self.read(path, **parameters)),
+            lambda: (found := self.read(path, **parameters)) and condition(found),
             timeout,
             lambda: str(self.read(path, **parameters))[:3000],
             interval=interval,

@@ -7,8 +7,13 @@ import { icon } from "./icons.js";
 import actors from "./pages/actors.js";
 import dead from "./pages/dead.js";
 import flow from "./pages/flow.js";
+import job from "./pages/job.js";
+import jobs from "./pages/jobs.js";
+import key from "./pages/key.js";
+import keys from "./pages/keys.js";
 import playground from "./pages/playground.js";
 import queues from "./pages/queues.js";
+import schedules from "./pages/schedules.js";
 import workers from "./pages/workers.js";
 import { aged, isDown, poller, readLive, since } from "./readings.js";
 import { link, route } from "./route.js";
@@ -16,7 +21,8 @@ import { badge, notice } from "./widgets.js";
 
 const LIVE_SECONDS = 4; // Older figures show their age.
 const PAGE_GOOD_SECONDS = 20;
-const PAGES = { flow, queues, actors, workers, dead, ...(settings.playground && { playground }) };
+const PAGES = { flow, queues, keys, key, actors, workers, jobs, job, schedules, dead, ...(settings.playground && { playground }) };
+const TABS = Object.keys(PAGES).filter((name) => !PAGES[name].under);
 const main = document.querySelector("main");
 
 let shared = null; // What every page shows: {data, asked}.
@@ -52,7 +58,7 @@ function draw() {
   const focused = document.activeElement;
   const live = shared?.data.at ? aged(shared, offline) : null;
   document.title = `${page.title} · ${settings.namespace}`;
-  patch(document.querySelector("nav"), Object.keys(PAGES).map((other) => tab(other, name, live)));
+  patch(document.querySelector("nav"), TABS.map((other) => tab(other, page.under ?? name, live)));
   patch(document.getElementById("health"), settings.read_only && badge("Read-only"), health(live));
   patch(document.getElementById("problems"), problems(live));
   const content = live ? page.draw(live, parameters, pageData(live, { page, view })) : !offline && h("p.muted.loading", "Reading…");
@@ -73,7 +79,7 @@ function tab(name, active, live) {
 function health(live) {
   if (offline) return badge("Disconnected", "bad dot");
   if (!live) return badge("Connecting", "dot");
-  const down = live.outages.map((outage) => outage.server);
+  const down = live.outages.map(({ server }) => (server === settings.database ? "Database" : server));
   if (down.length) return badge(`${down.join(" and ")} down`, "bad dot");
   return live.age > LIVE_SECONDS ? badge(`${span(live.age)} old`, "warn dot") : badge("Live", "good dot");
 }

@@ -7,7 +7,7 @@ import { h, keepFocus, patch } from "./dom.js";
 import { moment } from "./format.js";
 import { icon } from "./icons.js";
 import { route } from "./route.js";
-import { badge, button, notice } from "./widgets.js";
+import { badge, button, fact, jobLink, notice } from "./widgets.js";
 
 const panel = document.getElementById("letter");
 let shown = null; // {search, address, letter}, while the panel is open.
@@ -77,7 +77,6 @@ const part = (name, text) => text && h("section", { key: name }, h("h3", name), 
 const call = ({ args, kwargs }) => [part("Arguments", args), part("Keyword arguments", kwargs)];
 
 function view(letter, editing) {
-  const fact = (name, value) => value != null && h("", h("dt.muted", name), h("dd", value));
   return [
     top(letter.actor ?? "Not a job", " ", badge(letter.reason, "bad")),
     h(
@@ -85,7 +84,7 @@ function view(letter, editing) {
       letter.error && notice("bad", letter.error),
       h(
         "dl",
-        fact("Job", letter.id),
+        fact("Job", jobLink(letter.id)),
         fact("Queue", letter.queue),
         fact("Died", moment(letter.died_at)),
         fact("Attempts", letter.died_at ? letter.attempts : null),

@@ -1,5 +1,6 @@
 // The parts that pages share.
 
+import { settings } from "./api.js";
 import { h } from "./dom.js";
 import { count } from "./format.js";
 import { icon } from "./icons.js";
@@ -27,6 +28,9 @@ export const isStuck = (queue) => STATES[queue.state][1] === "warn";
 export const isTroubled = (queue) => ["warn", "info"].includes(STATES[queue.state][1]);
 export const queueLink = (name) => h("a", { href: link("queues", { queue: name }) }, name);
 
+export const jobLink = (id, props) => (settings.database ? h("a", { ...props, href: link("job", { id }) }, id) : id);
+export const keysLink = (queue) => h("a.button", { href: link("keys", { queue }) }, icon("key"), "Busiest keys");
+
 export const heading = (title, text, ...tools) =>
   h("header.heading", { key: "heading" }, h("", h("h1", title), h("p.muted", text)), h(".tools", tools));
 
@@ -41,9 +45,10 @@ export const unreadable = (what, server) => empty("warning", `${what} cannot be 
 export const notice = (tone, ...text) => h("p.notice", { class: tone }, icon(tone === "info" ? "info" : "warning"), h("span", text));
 
 /** One of the doctor's sentences. Some end in a command. */
-export function finding({ level, code, text }) {
+export function finding({ level, code, text, queue }) {
   const [sentence, command] = code === "no_worker" ? text.split(" Run: ") : [text];
-  return notice(level === "note" ? "info" : "warn", sentence, command && [" Run ", h("code", command)]);
+  const keys = code === "throttled" && settings.database && [" ", h("a", { href: link("keys", { queue }) }, "See its keys, and any limits set at run time")];
+  return notice(level === "note" ? "info" : "warn", sentence, command && [" Run ", h("code", command)], keys);
 }
 
 export const button = (symbol, text, onclick, props = {}) =>
@@ -64,6 +69,13 @@ export function searchBox(label, value = "") {
   const props = { type: "search", placeholder: label, "aria-label": label, maxlength: 200, value: typed, oninput };
   return h("label.search", { key: "search" }, icon("search"), h("input", props));
 }
+
+export function pager({ page, pages }, back, on) {
+  const turn = (text, to) => h("button.button", { "aria-disabled": to < 1 || to > pages, onclick: () => to >= 1 && to <= pages && choose({ page: to }) }, text);
+  return pages > 1 && h(".buttons.pager", { key: "pager" }, h("span.muted", `Page ${count(page)} of ${count(pages)}`), turn(back, page - 1), turn(on, page + 1));
+}
+
+export const fact = (name, value) => value != null && h("", h("dt.muted", name), h("dd", value));
 
 /** Columns are {name, cell, kind, order}. `kind` is CSS classes, and `order` makes a column sortable. */
 export function table(columns, rows, keyOf, sort) {

@@ -15,7 +15,7 @@ export default {
 };
 
 export const actorLink = ({ actor, queue }) => h("a", { href: link("actors", { actor, queue }) }, actor);
-const OVERDUE_SECONDS = 30;
+export const OVERDUE_SECONDS = 30;
 const QUEUE = { name: "Queue", kind: "wide", cell: (row) => queueLink(row.queue) };
 const COLUMNS = [
   { name: "Actor", kind: "name", cell: actorLink },

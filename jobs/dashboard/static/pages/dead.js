@@ -6,7 +6,7 @@ import { icon } from "../icons.js";
 import { letterLink } from "../letter.js";
 import { isDown } from "../readings.js";
 import { choose } from "../route.js";
-import { badge, button, empty, heading, meter, notice, searchBox, table, unreadable } from "../widgets.js";
+import { badge, button, empty, heading, meter, notice, pager, searchBox, table, unreadable } from "../widgets.js";
 
 export default {
   title: "Dead letters",
@@ -102,10 +102,9 @@ function letters(one, { open: { letters, page, pages }, now }) {
     { name: "Attempts", kind: "number wide", cell: (letter) => count(letter.died_at ? letter.attempts : null) },
     { name: "Died", kind: "number wide", cell: (letter) => h("span", { title: moment(letter.died_at) }, ago(letter.died_at, now)) },
   ];
-  const turn = (text, to) => h("button.button", { "aria-disabled": to < 1 || to > pages, onclick: () => to >= 1 && to <= pages && choose({ page: to }) }, text);
   return h(
     ".letters",
     table(columns, letters.map((letter) => ({ ...letter, queue: one.queue })), (letter) => letter.id),
-    pages > 1 && h(".buttons", h("span.muted", `Page ${count(page)} of ${count(pages)}`), turn("Newer", page - 1), turn("Older", page + 1)),
+    pager({ page, pages }, "Newer", "Older"),
   );
 }

@@ -7,7 +7,7 @@ import { link, redraw } from "../route.js";
 import { card, empty, finding, stat, unreadable } from "../widgets.js";
 
 const MAX_FINDINGS = 4;
-const SHOWN_OTHERWISE = ["paused", "no_worker", "redis", "dead", "undeclared", "unknown"];
+const SHOWN_OTHERWISE = ["paused", "no_worker", "redis", "database", "dead", "undeclared", "unknown"];
 let allFindings = false;
 
 export default {

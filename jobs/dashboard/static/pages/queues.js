@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { backlog, compact, count, duration, plural, rate } from "../format.js";
 import { icon } from "../icons.js";
 import { link } from "../route.js";
-import { PATTERNS, badge, button, card, empty, figures, finding, heading, isTroubled, queueLink, searchBox, stat, stateBadge, table, unreadable } from "../widgets.js";
+import { PATTERNS, badge, button, card, empty, figures, finding, heading, isTroubled, keysLink, queueLink, searchBox, stat, stateBadge, table, unreadable } from "../widgets.js";
 import { actorTable, breakers, schedules } from "./actors.js";
 import { nothingYet } from "./flow.js";
 
@@ -38,7 +38,7 @@ function all(live, { q = "", sort }, history) {
   const rows = matching.toSorted((a, b) => isTroubled(b) - isTroubled(a));
   const list = rows.length ? table(COLUMNS, rows, (queue) => queue.name, sort) : empty("search", "No queue matches", "Try another name.");
   return [
-    heading("Queues", live.queues_known ? `${plural(live.queues.length, "queue")}. Those that need attention come first.` : "Their number is not known at the moment.", searchBox("Find a queue", q)),
+    heading("Queues", live.queues_known ? `${plural(live.queues.length, "queue")}. Those that need attention come first.` : "Their number is not known at the moment.", keysLink(), searchBox("Find a queue", q)),
     h("section.card.list", live.queues.length ? list : nothingYet(live)),
     h("h2.section", "All queues, in the last hour"),
     lastHour(history),
@@ -52,7 +52,7 @@ function one(live, { queue: name, sort }, history) {
   const own = (items) => items?.filter((item) => item.queue === name);
   const about = [PATTERNS[queue.kind].name, queue.patterns.map((pattern) => [" ", h("code", pattern)])];
   return [
-    heading([name, stateBadge(queue)], about, pauseButton(queue)),
+    heading([name, stateBadge(queue)], about, settings.database && queue.kind !== "broadcast" && keysLink(name), pauseButton(queue)),
     h(".stack.tight.findings", own(live.findings)?.filter(({ code }) => !SHOWN_OTHERWISE.includes(code)).map(finding)),
     h(
       ".stats",

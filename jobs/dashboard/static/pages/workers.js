@@ -2,7 +2,7 @@ import { settings } from "../api.js";
 import { ask } from "../dialogs.js";
 import { h } from "../dom.js";
 import { ago, bytes, count, percent, plural, rate, span, sum } from "../format.js";
-import { badge, button, card, empty, heading, meter, queueLink, table, unreadable } from "../widgets.js";
+import { badge, button, card, empty, fact, heading, jobLink, meter, queueLink, table, unreadable } from "../widgets.js";
 import { actorLink } from "./actors.js";
 
 const MAX_JOBS = 100;
@@ -30,7 +30,6 @@ function nobody(workers) {
 
 function process(worker, now) {
   const { id, host, pid, busy, threads, queues } = worker;
-  const fact = (name, value) => h("", h("dt.muted", name), h("dd", value));
   const others = queues.length - MAX_QUEUE_NAMES;
   return h(
     "article.card.worker",
@@ -53,7 +52,7 @@ function running(workers, now) {
   const oldest = jobs.sort((a, b) => a.started_at - b.started_at).slice(0, MAX_JOBS);
   const runningFor = (job) => span((job.worker.late ? job.worker.seen_at : now) - job.started_at);
   const columns = [
-    { name: "Job", kind: "name", cell: (job) => [actorLink(job), h("small.muted.under", job.id), h("small.muted.under.narrow", `${runningFor(job)} on ${job.worker.host} ${job.worker.pid}`)] },
+    { name: "Job", kind: "name", cell: (job) => [actorLink(job), h("small.muted.under", jobLink(job.id)), h("small.muted.under.narrow", `${runningFor(job)} on ${job.worker.host} ${job.worker.pid}`)] },
     { name: "Queue", kind: "wide", cell: (job) => queueLink(job.queue) },
     { name: "Worker", kind: "wide", cell: ({ worker }) => `${worker.host} ${worker.pid}` },
     { name: "Progress", kind: "prose", cell: progress },
