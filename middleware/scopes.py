@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import dramatiq
 
+from jobs.client.actor import Actor
 from jobs.client.hooks import Middleware
 from jobs.core.errors import ConfigError
 from jobs.core.job import Job
@@ -25,7 +26,8 @@ def owner_of(actor: dramatiq.Actor[Any, Any]) -> str:
 
 
 def key_of(spec: object, actor: dramatiq.Actor[Any, Any], option: str) -> Key:
-    return Key(spec, actor.fn, f"{actor.actor_name}: {option}", sensitive_places(actor))
+    label = f"{actor.actor_name}: {option}"
+    return Key(spec, actor.fn, label, sensitive_places(actor), typed=isinstance(actor, Actor))
 
 
 def short_name(owner: str, key: str) -> str:

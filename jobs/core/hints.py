@@ -35,13 +35,17 @@ def note_unset(options: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str
 def restore_unset(value: object, unset: list[list[str]]) -> None:
     """A field that has another value than its default by now, as after an edited replay, stays set."""
     models = list(_models(value))
-    for model, names in zip(models, unset, strict=True) if len(models) == len(unset) else ():
+    if len(models) != len(unset):  # An edit has added or removed some, and none can be told from the others.
+        unset = [[name for names in unset for name in names]] * len(models)
+    for model, names in zip(models, unset, strict=True):
         fields = type(model).model_fields
         for name in fields.keys() & names:
             field = fields[name]
             computed = (
                 field.default_factory or field.validate_default or model.model_config.get("validate_default")
             )
+            if field.default_factory in (list, dict, set) and getattr(model, name):
+                continue
             if computed or getattr(model, name) == field.default:
                 model.model_fields_set.discard(name)
 

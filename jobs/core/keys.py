@@ -21,10 +21,19 @@ _LONGEST_TEMPLATE = 1000
 
 
 class Key:
-    """A checked key template. `label` names the actor and the option in errors."""
+    """A checked key template. `label` names the actor and the option in errors.
+
+    A `typed` job is checked against its annotations, so it never fills a parameter whose type it cannot carry.
+    """
 
     def __init__(
-        self, spec: object, function: Callable[..., Any], label: str, sensitive: Sequence[str] = ()
+        self,
+        spec: object,
+        function: Callable[..., Any],
+        label: str,
+        sensitive: Sequence[str] = (),
+        *,
+        typed: bool = True,
     ) -> None:
         self._label = label
         self._sensitive = sensitive
@@ -34,7 +43,7 @@ class Key:
         parameters = self._signature.parameters.values()
         self._positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
         self._defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-        self._supplied = supplied(function)
+        self._supplied, self._typed = supplied(function), typed
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """The key of one call, given its arguments as the function sees them. Raises InvalidJob."""
@@ -60,7 +69,9 @@ class Key:
             bound.apply_defaults()
             return str(self._function(*bound.args, **bound.kwargs))
         positional = self._positional
-        if self._supplied and {*positional[len(args) :]} - kwargs.keys() - self._defaults.keys():
+        if self._supplied and (
+            self._typed or {*positional[len(args) :]} - kwargs.keys() - self._defaults.keys()
+        ):
             positional = [name for name in positional if name not in self._supplied]
         values = {**self._defaults, **dict(zip(positional, args, strict=False)), **kwargs}
         return "".join(text + (str(_follow(values, path)) if path else "") for text, path in self._pieces)

@@ -56,7 +56,7 @@ class Subscription:
                 continue
             try:
                 if self._interest.accepts(event):
-                    finish(self._callback(event.event()))
+                    finish(self._callback(event.event()), self._callback)
             except Exception:
                 log.exception("A listener failed on the event %s.", event.id)
 

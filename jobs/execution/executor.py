@@ -223,7 +223,7 @@ def _call(job: Job) -> Any:
     result = job.plan.function(*job.arguments[0], **job.arguments[1])
     if job.plan.is_async:
         return afinish(result)
-    return None if result is None else finish(result)
+    return None if result is None else finish(result, job.plan.function)
 
 
 def _charge(job: Job, error: BaseException) -> None:

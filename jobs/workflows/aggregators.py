@@ -88,7 +88,8 @@ class Aggregator(Actor[[T], None]):
 
     def run(self, values: list[T]) -> Any:
         """Handle one batch. For an async function, the result is to be awaited."""
-        return (afinish if self.is_async else finish)(self.handle(values))
+        result = self.handle(values)
+        return afinish(result) if self.is_async else finish(result, self.handle)
 
     def hurry(self) -> None:
         """The worker is stopping, and no more items will come."""

@@ -14,7 +14,7 @@ from jobs.app.broker import Broker
 from jobs.app.runtime import get_broker
 from jobs.client.bulk import bulk
 from jobs.core import envelope
-from jobs.core.arguments import arguments_of
+from jobs.core.arguments import arguments_of, supplied
 from jobs.core.errors import Error, InvalidJob
 from jobs.core.functions import signature_of
 from jobs.execution.on_dead import pass_on_mark
@@ -133,7 +133,9 @@ def _callback(broker: Broker, id: str, name: str, then: object) -> Callback:
 
 def _slot(actor: dramatiq.Actor[Any, Any], message: Message[Any]) -> str | None:
     """The first parameter that is still without a value, or that asks for a report."""
-    for place, each in enumerate(signature_of(actor.fn).parameters.values()):
+    theirs = supplied(actor.fn)
+    parameters = [each for name, each in signature_of(actor.fn).parameters.items() if name not in theirs]
+    for place, each in enumerate(parameters):
         if each.kind is each.VAR_POSITIONAL:
             return "*"
         given = each.name in message.kwargs or place < len(message.args)

@@ -200,6 +200,27 @@ def test_a_field_that_was_edited_after_the_send_is_set(harness):
     assert harness.drain().runs[0].result.model_fields_set == {"name", "age"}
 
 
+class Tagged(Patch):
+    tags: list[str] = Field(default_factory=list)
+
+
+def test_an_edited_replay_sets_what_was_edited_and_no_more(harness):
+    seen = []
+
+    @jobs.actor(max_retries=0)
+    def update(patches: list[Tagged]):
+        seen.append([each.model_dump(exclude_unset=True) for each in patches])
+        raise KeyError
+
+    update.send([Tagged(name="Ada"), Tagged(name="Bad")])
+    harness.run_all()
+    for edit in (lambda patches: [patches[0] | {"tags": ["new"]}, patches[1]], lambda patches: patches[:1]):
+        jobs.dead.replay(all=True, map_arguments=lambda letter, edit=edit: ([edit(letter.args[0])], {}))
+        harness.run_all()
+    edited = {"name": "Ada", "tags": ["new"]}
+    assert seen[1:] == [[edited, {"name": "Bad"}], [edited]]
+
+
 LATE_NAMES = """
 import dataclasses, jobs
 from typing import TYPE_CHECKING

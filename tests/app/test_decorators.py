@@ -40,6 +40,20 @@ def running(function):
     return wrapper
 
 
+class Lazy:
+    """It runs nothing until it is awaited, and is no coroutine."""
+
+    def __init__(self, call):
+        self.call = call
+
+    def __await__(self):
+        return self.call().__await__()
+
+
+def lazy(function):
+    return functools.wraps(function)(lambda value: Lazy(functools.partial(function, value)))
+
+
 class Callable:
     def __init__(self, function):
         self.function = function
@@ -70,7 +84,7 @@ KINDS = [as_actor, as_dramatiq_actor, as_aggregator, as_subscriber]
 
 
 @pytest.mark.parametrize("declare", KINDS)
-@pytest.mark.parametrize("decorator", [passing, unnamed, forgetful, running, Callable])
+@pytest.mark.parametrize("decorator", [passing, unnamed, forgetful, running, lazy, Callable])
 def test_a_decorated_async_body_runs_and_its_error_fails_the_job(harness, declare, decorator):
     calls = []
 
@@ -236,3 +250,75 @@ def test_on_a_worker_with_no_async_actor_a_returned_coroutine_runs_within_the_ti
     task.send_with_options(args=(3600,), time_limit=1000)
     app.wait_for("cancelled")
     assert len(app.records("ran")) == 1
+
+
+def session_prepended(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        args = Session(), *args
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def unannotated(session, order: UUID, version=1):
+    return order
+
+
+def annotated(session: Session, order: UUID, version=1):
+    return order
+
+
+@pytest.mark.parametrize(
+    ("function", "key"),
+    [
+        (session_first(unannotated), "{order}"),
+        (passing(session_first(unannotated)), lambda order, version: order),
+        (session_first(annotated), "{order}"),
+        (session_prepended(annotated), "{order}"),
+    ],
+)
+def test_a_first_argument_from_a_decorator_shifts_no_key(harness, function, key):
+    send, orders = as_actor(function, idempotency_key=key), [uuid4(), uuid4()]
+    for order in orders:
+        send(order, 2)
+    assert [run.result for run in harness.drain().runs] == orders
+
+
+def test_a_first_argument_from_a_decorator_shifts_no_key_of_a_dramatiq_actor(harness):
+    send = as_dramatiq_actor(session_first(unannotated), idempotency_key="{order}")
+    send("a", 2)
+    send("b", 2)
+    assert [run.result for run in harness.drain().runs] == ["a", "b"]
+
+
+def test_a_decorator_may_convert_the_first_argument(harness):
+    def save(order, version):
+        return order, version
+
+    def by_name(order, *args):
+        loaded = f"order {order}"
+        return save(loaded, *args)
+
+    def by_position(*args):
+        order, *args = args
+        return save(f"order {order}", *args)
+
+    def by_keyword(*args, **kwargs):
+        return save(f"order {kwargs.pop('order')}", *args, **kwargs)
+
+    for wrapper in (by_name, by_position):
+        jobs.actor(actor_name=wrapper.__name__)(functools.wraps(save)(wrapper)).send(7, 2)
+    jobs.actor(functools.wraps(save)(by_keyword)).send(order=7, version=2)
+    assert [run.result for run in harness.drain().runs] == [("order 7", 2)] * 3
+
+
+def test_a_fan_outs_report_takes_no_parameter_that_a_decorator_fills(harness):
+    def first(session: Session, report: jobs.FanOutReport):
+        return report.total
+
+    jobs.fan_out([], then=jobs.actor(session_prepended(first)))
+    jobs.fan_out(
+        [], then=jobs.actor(with_session(lambda path, session: path), actor_name="last").message("a")
+    )
+    assert [run.result for run in harness.drain().runs] == [0, ("none", "a")]
