@@ -182,7 +182,8 @@ class Completion:
         while True:
             try:
                 return action()
-            except OUTAGES:
+            except OUTAGES as error:
+                self.stalls.note(error)
                 if isinstance(outcome, Again | Defer):
                     return None
             if not job.delivery.live:

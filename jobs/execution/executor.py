@@ -142,6 +142,7 @@ class Executor:
             return None if job.plain else self.completion.stalls.admit(job) or _ask_guards(job)
         except OUTAGES as error:
             log.debug("Waiting: %s", error)
+            self.completion.stalls.note(error)
             return Defer(random.uniform(0.5, 1.5), "redis")
         except InvalidJob as error:
             return Dead("schema", str(error))

@@ -7,12 +7,15 @@ import threading
 import time
 from collections import Counter
 
+from jobs.core.errors import RedisUnavailable
 from jobs.core.job import Job
 from jobs.core.outcomes import Defer
+from jobs.redis.store import REDIS_OUTAGES, cause_of
 
 _MOST_JOBS = 100
 _MOST_BYTES = 16 * 2**20
 _LONGEST_WAIT = 10.0
+_LATELY = 3.0  # A job that waits for Redis has tried again by then.
 
 
 class Stalls:
@@ -24,6 +27,19 @@ class Stalls:
         self._bytes = 0
         self._since = 0.0
         self._lock = threading.Lock()
+        self._met = 0.0, ""
+
+    @property
+    def redis_trouble(self) -> str | None:
+        """What jobs have met lately. A heartbeat may need other rights, or go to another server."""
+        at, cause = self._met
+        return cause if cause and time.monotonic() - at < _LATELY else None
+
+    def note(self, outage: Exception) -> None:
+        if isinstance(outage, RedisUnavailable):
+            self._met = time.monotonic(), str(outage)
+        elif isinstance(outage, REDIS_OUTAGES):
+            self._met = time.monotonic(), f"The Redis of a middleware is unavailable: {cause_of(outage)}"
 
     def add(self, job: Job) -> None:
         with self._lock:

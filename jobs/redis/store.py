@@ -70,7 +70,7 @@ class Store:
         try:
             result = action(self.client)
         except redis.RedisError as error:
-            cause = _IN_PIPELINE.sub("", str(error))
+            cause = cause_of(error)
             if isinstance(error, _NOT_ONE_SERVER):
                 cause = "It is a node of a cluster, so redis_url must start with redis+cluster://."
             elif not isinstance(error, REDIS_OUTAGES) and not _REFUSAL.match(cause):
@@ -101,6 +101,10 @@ class Store:
     def close(self) -> None:
         self.client.close()
         self.patient.close()
+
+
+def cause_of(error: Exception) -> str:
+    return _IN_PIPELINE.sub("", str(error))
 
 
 @cache

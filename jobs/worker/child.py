@@ -73,7 +73,8 @@ def _listen(stop: Stop, grace: float) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signalled)
     signal.signal(signal.SIGUSR2, lambda *_: stop.ask(next(graces, 0)))
-    signal.signal(signal.SIGHUP, lambda *_: signals.note_group_signal())
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, jobs' subprocesses ignore it too.
+        signal.signal(signal.SIGHUP, lambda *_: signals.note_group_signal())
 
     def restore() -> None:
         """A job's own forks end on SIGTERM, as they would anywhere else."""

@@ -31,7 +31,8 @@ class Heartbeat:
             log, "Plain jobs run, while cron and guarded jobs wait. %s", "Redis is back."
         )
 
-    def beat(self, report: Report) -> None:
+    def beat(self, report: Report, trouble: str | None) -> None:
+        """`trouble` is an outage that jobs have met."""
         with self._lock:
             if self._ended:
                 return
@@ -40,7 +41,7 @@ class Heartbeat:
             except RedisUnavailable as error:
                 self._outage.note(error)
             else:
-                self._outage.note(None)
+                self._outage.note(trouble)
 
     def end(self, report: Report) -> None:
         self._ended = True

@@ -247,9 +247,9 @@ class Worker:
     def _start_chores(self) -> None:
         """Each has a thread of its own, so that a silent broker does not silence the heartbeat."""
         broker, shared = self.broker, [queue for queue in self.queues if not isinstance(queue, Broadcast)]
-        sample = partial(snapshots.sample, broker, shared)
+        sample, stalls = partial(snapshots.sample, broker, shared), self._completion.stalls
         self._chores = [
-            Periodic("heartbeat", lambda: self._heartbeat.beat(self.report()), 1),
+            Periodic("heartbeat", lambda: self._heartbeat.beat(self.report(), stalls.redis_trouble), 1),
             Periodic("sampler", sample, lambda: SPACING * random.uniform(1, 1.1)),
             *self._disclosures.chores(),
             *self._scheduler,

@@ -53,6 +53,10 @@ TASKS = """
         raise RuntimeError("Its own fault.")
 
     @jobs.actor
+    def await_go():
+        ledger.record("exited", status=subprocess.call("touch began; until [ -e go ]; do sleep 0.05; done", shell=True))
+
+    @jobs.actor
     def orphan():
         ledger.record("left", orphan=int(subprocess.check_output("sleep 0.1 >/dev/null & echo $!", shell=True)))
 """
@@ -117,6 +121,17 @@ def test_a_signal_to_the_group_uses_no_attempt_of_a_job_whose_subprocess_it_ends
     app.worker()
     assert [each["attempt"] for each in app.wait_for("converted", 2)] == [1, 1]
     assert jobs.dead.search() == []
+
+
+@pytest.mark.slow
+def test_under_nohup_a_hangup_spares_the_subprocesses_of_jobs(app, send):
+    worker = app.start("nohup", sys.executable, "-m", "jobs", "worker", "tasks", "--processes", "1")
+    worker.wait_for_log("Worker ready")
+    send("await_go")
+    wait_until((app.directory / "began").exists)
+    worker.signal(signal.SIGHUP, group=True)
+    (app.directory / "go").touch()
+    assert app.wait_for("exited")[0]["status"] == 0
 
 
 @pytest.mark.slow

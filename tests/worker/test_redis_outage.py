@@ -2,6 +2,7 @@
 
 import psutil
 import pytest
+import redis
 
 import jobs
 from support import wait_until
@@ -93,3 +94,33 @@ def test_a_plain_job_gets_past_a_fan_out_which_then_goes_on(app, tasks, way, mem
         way.resume()
         app.wait_for("joined", timeout=100)
         assert len(app.records("member")) == members
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trouble", ["own backend", "missing right"])
+def test_an_outage_that_the_heartbeat_does_not_meet_is_logged_too(app, own_redis, proxy, trouble):
+    app.write("""
+        import os, jobs, ledger
+        from dramatiq.results import Results
+        from dramatiq.results.backends import RedisBackend
+
+        jobs.configure(middleware=[Results(backend=RedisBackend(url=os.environ["RESULTS"]))])
+
+        @jobs.actor(store_results=True, idempotency_key="{number}")
+        def stored(number): ...
+    """)
+    results, admin = proxy(own_redis.url), redis.Redis.from_url(own_redis.url)
+    worker = app.worker(env={"JOBS_REDIS_URL": own_redis.url, "RESULTS": results.url})
+    if trouble == "own backend":
+        results.refuse()
+    else:
+        admin.execute_command("ACL", "SETUSER", "default", "resetkeys", f"~{app.namespace}:[^i]*")
+    app.configure()
+    jobs.send("stored", [1])
+    worker.wait_for_log("guarded jobs wait")
+    results.resume()
+    admin.execute_command("ACL", "SETUSER", "default", "allkeys")
+    worker.wait_for_log("Redis is back.")
+    wait_until(lambda: admin.keys("*idempotency:stored:1"))
+    admin.close()
+    assert worker.log.count("WARNING") == 1
