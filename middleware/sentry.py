@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from jobs.client.hooks import Middleware
+from jobs.core import sensitive
 from jobs.core.cron import Interval, Schedule, Ticks, ticks_of
 from jobs.core.outcomes import Again, Dead, Defer, Done, Outcome
 
@@ -88,10 +89,10 @@ def _scope_of(sdk: Any, job: Job) -> Iterator[Any]:
         scope.set_tags({f"job.{name}": str(value) for name, value in facts.items()})
         if _may_show_arguments(sdk):
             facts |= dict(zip(("args", "kwargs"), job.shown_arguments, strict=True))
+        if sensitive.has_places(job.options):
+            scope.add_event_processor(_without_variables)
         if secrets := job.secrets:
-            scope.add_event_processor(
-                lambda event, hint: secrets.hide_within(_without_variables(event, hint))
-            )
+            scope.add_event_processor(lambda event, hint: secrets.hide_within(event))
         scope.set_context("job", facts)
         yield scope
 

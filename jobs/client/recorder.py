@@ -9,6 +9,7 @@ import socket
 import threading
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -197,6 +198,6 @@ def _with_arguments(
     drop_sensitive_body(entry, message)
     if not _UNCHANGING.issuperset(map(type, (*message.args, *message.kwargs.values()))):
         with suppress(InvalidJob):
-            message = queue.decode(body, {}) or message
+            message = replace(queue.decode(body, {}) or message, options=message.options)
     entry.arguments = pack_arguments(shown_arguments(actor, message))
     return entry

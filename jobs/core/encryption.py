@@ -13,6 +13,7 @@ from jobs.core.errors import ConfigError, InvalidJob
 
 PREFIX = "jobs:fernet:"
 _PREFIX = PREFIX.encode()
+_PLAIN = "plain"  # As the first key, it has a process read with the others, and encrypt nothing.
 _KEY = re.compile(r"[\w+/-]{43}=?", re.ASCII)
 _SETTING = "encryption_keys (JOBS_ENCRYPTION_KEYS)"
 
@@ -51,6 +52,8 @@ def read_keys(value: object) -> tuple[str, ...]:
     texts = [each.decode("latin-1") if isinstance(each, bytes) else str(each) for each in listed]
     parts = [part.strip(" \t\r\n\"'") for text in texts for part in text.split(",")]
     for number, part in enumerate(parts, 1):
+        if part == _PLAIN and number == 1 < len(parts):
+            continue
         if not _KEY.fullmatch(part):
             raise ConfigError(
                 f"{_SETTING}: key {number} of {len(parts)} is not 32 bytes in Base64. "
@@ -66,7 +69,7 @@ def is_encrypted(data: bytes) -> bool:
 
 def encrypt(data: AnyStr) -> AnyStr:
     """With no keys, it stays as it is."""
-    if not (known := keys()) or not data:
+    if not (known := keys()) or known[0] == _PLAIN or not data:
         return data
     if isinstance(data, str):
         return _key(known[0]).encrypt(data.encode(errors="backslashreplace")).decode()
@@ -80,7 +83,7 @@ def decrypt(data: AnyStr) -> AnyStr:
     if not data.startswith(_PREFIX):
         return data
     id, _, token = data.removeprefix(_PREFIX).partition(b":")
-    for key in map(_key, keys()):
+    for key in (_key(each) for each in keys() if each != _PLAIN):
         if key.id == id:
             return key.decrypt(token)
     name = id[:8].decode(errors="replace")

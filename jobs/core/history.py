@@ -15,6 +15,7 @@ from jobs.core.parameters import positional_names, sensitive_places
 State = Literal["delayed", "held", "queued", "running", "done", "dead", "cancelled"]
 STATES: tuple[str, ...] = get_args(State)
 MOST_BYTES = 4096  # Of a job's arguments.
+UNREADABLE = "(unreadable)"  # Stands for all arguments, and its value says why.
 _MOST_BYTES_EACH = 256
 _MOST_ITEMS = 50
 
@@ -59,7 +60,7 @@ def shown_arguments(actor: Actor[Any, Any] | None, message: Message[Any]) -> dic
 
 def drop_sensitive_body(entry: Entry, message: Message[Any]) -> None:
     """The history keeps the bytes of a job with sensitive arguments only if they are encrypted."""
-    if entry.body and sensitive.OPTION in message.options and not encryption.is_encrypted(entry.body):
+    if entry.body and not encryption.is_encrypted(entry.body) and sensitive.has_places(message.options):
         entry.body = None
 
 

@@ -30,6 +30,19 @@ def places_in(options: Any) -> list[str]:
     return [each for each in given if isinstance(each, str)] if isinstance(given, list) else []
 
 
+def has_places(options: Any) -> bool:
+    """Its own, or those of a job that its options carry, such as a later step of its pipeline."""
+    pending = [options]
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            if OPTION in value:
+                return True
+            pending += value.values()
+        elif isinstance(value, list | tuple):
+            pending += value
+    return False
+
+
 def mark(options: dict[str, Any], places: Iterable[str]) -> None:
     if marked := sorted({*places_in(options), *places}):
         options[OPTION] = marked
@@ -37,7 +50,7 @@ def mark(options: dict[str, Any], places: Iterable[str]) -> None:
 
 def mark_callback(options: dict[str, Any], args: Sequence[Any]) -> None:
     """Dramatiq's callbacks get the message of their job, and `on_failure` the exception's text too."""
-    if args and isinstance(args[0], dict) and _has_places(args[0].get("options")):
+    if args and isinstance(args[0], dict) and has_places(args[0].get("options")):
         failed = len(args) > 1 and isinstance(args[1], dict) and args[1].keys() == {"type", "message"}
         mark(options, ["0.args", "0.kwargs", "0.options", *(["1.message"] if failed else [])])
 
@@ -116,13 +129,6 @@ class Secrets:
         return self.hide(value) if type(value) is str else value
 
 
-def _has_places(options: Any) -> bool:
-    """Its own, or those of a later step of its pipeline."""
-    while isinstance(options, dict) and OPTION not in options:
-        options = _part(options.get("pipe_target"), "options")
-    return isinstance(options, dict)
-
-
 def _hide_at(value: Any, path: list[str], found: list[Any]) -> Any:
     """A value that lacks the field is hidden whole, since it may have it under another name."""
     if path and isinstance(value, list | tuple):
@@ -134,10 +140,8 @@ def _hide_at(value: Any, path: list[str], found: list[Any]) -> Any:
 
 
 def _hide_in_document(document: dict[str, Any], places: Sequence[str]) -> dict[str, Any]:
-    options = dict(document.get("options", {}))
+    options = _hide_in_carried(dict(document.get("options", {})))
     places = [*places, *places_in(options)]
-    if step := options.get("pipe_target"):
-        options["pipe_target"] = _hide_in_document(step, ())
     if earlier := options.get(EARLIER):
         bodies = [hide_in_body(base64.b64decode(each["body"]), places) for each in earlier]
         options[EARLIER] = [
@@ -150,6 +154,16 @@ def _hide_in_document(document: dict[str, Any], places: Sequence[str]) -> dict[s
     call = msgspec.convert([document["args"], document["kwargs"]], tuple[list[Any], dict[str, Any]])
     args, kwargs = hide(*call, places)
     return document | {"args": args, "kwargs": kwargs, "options": options}
+
+
+def _hide_in_carried(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_hide_in_carried, value)]
+    if not isinstance(value, dict):
+        return value
+    if "actor_name" in value and has_places(value.get("options")):
+        return _hide_in_document(value, ())
+    return {name: _hide_in_carried(each) for name, each in value.items()}
 
 
 def _leaves(pending: list[Any]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from jobs.core import encryption
 from jobs.core.errors import DatabaseUnavailable, Error, InvalidJob
-from jobs.core.history import Entry, as_text
+from jobs.core.history import UNREADABLE, Entry, as_text, pack_arguments
 from jobs.core.limits import stored_key
 from jobs.core.lines import line_id
 from jobs.database.engine import TIMEOUT, Database
@@ -134,7 +134,7 @@ def search(
             database.transaction(write=False, by_index=True) as connection,
             connection.execute(query, execution_options={"yield_per": 101}) as rows,
         ):
-            yield from (_decrypted(Entry(*row), needed=bool(arguments)) for row in rows)
+            yield from (_decrypted(Entry(*row)) for row in rows)
     except DatabaseUnavailable as error:
         if getattr(getattr(error.__cause__, "orig", None), "sqlstate", "") == _QUERY_CANCELED:
             raise Error(f"The search took more than {TIMEOUT} s. Narrow it with since or until.") from None
@@ -204,15 +204,13 @@ def _encrypted(entry: Entry) -> Entry:
     return replace(entry, arguments=encryption.encrypt(entry.arguments), error=error)
 
 
-def _decrypted(entry: Entry, *, needed: bool = False) -> Entry:
-    """Without its key, a job is listed with no arguments, and cannot be searched by them."""
+def _decrypted(entry: Entry) -> Entry:
+    """Without its key, a job is listed with no arguments."""
     entry.error = entry.error and encryption.readable(entry.error)
     try:
         entry.arguments = encryption.decrypt(entry.arguments)
     except InvalidJob as error:
-        if needed:
-            raise Error(f"The job {entry.job_id} cannot be searched by argument. {error}") from None
-        entry.arguments = msgspec.json.encode({"(encrypted)": str(error)}).decode()
+        entry.arguments = pack_arguments({UNREADABLE: str(error)})
     return entry
 
 

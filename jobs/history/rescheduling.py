@@ -74,19 +74,16 @@ def _delay_held(database: Database, job_id: str, seconds: float) -> bool:
     """Its row goes only once the broker has confirmed the copy."""
     from jobs.database import history, lines
 
-    entries = []
+    entries, known = [], history.read(database, [job_id])
     with lines.removing(database, job_id) as removed:
         for job in removed:
-            headers, entry = msgspec.json.decode(job.headers), held_entry(job)
+            headers, entry = msgspec.json.decode(job.headers), held_entry(job, known)
             entry.body, entry.retry_state = job.body, headers.get(retry_state.HEADER)
             message = _message(entry, headers)
             sensitive.mark(message.options, sensitive.places_in_headers(headers))
             entries.append(_send_copy(entry, message, seconds))
             drop_sensitive_body(entries[-1], message)
     if entries and not is_off(database):
-        named = {each.queue: each.arguments for each in history.read(database, [job_id])}
-        for entry in entries:
-            entry.arguments = named.get(entry.queue, entry.arguments)
         history.write(database, entries)
     return bool(entries)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing, suppress
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from itertools import islice
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from uuid import UUID
 
 import msgspec
@@ -17,8 +18,8 @@ from jobs.app.runtime import get_broker
 from jobs.core import retry_state, sensitive
 from jobs.core.arguments import loosely
 from jobs.core.durations import parse_duration
-from jobs.core.errors import ConfigError, InvalidJob
-from jobs.core.history import STATES, Entry, State, matches, pack_arguments, shown_arguments
+from jobs.core.errors import ConfigError, Error, InvalidJob
+from jobs.core.history import STATES, UNREADABLE, Entry, State, matches, pack_arguments, shown_arguments
 from jobs.core.options import check_count
 from jobs.core.queues import queue_named
 from jobs.core.text import suggest
@@ -28,8 +29,10 @@ if TYPE_CHECKING:
     from jobs.database.engine import Database
     from jobs.database.lines import HeldJob
 
+T = TypeVar("T")
 Moment = str | timedelta | datetime
 HISTORY_IS_OFF = "The history is off. Set JOBS_HISTORY, such as to 7d, for senders and workers."
+LONGEST_SEARCH = 10  # Seconds.
 _PAGE = 100
 
 
@@ -93,7 +96,8 @@ def search(
         else history.search(database, equal, state, wanted, span)
     )
     with closing(entries):
-        found = list(islice((job for job in map(_record, entries) if matches(job.arguments, wanted)), limit))
+        records = map(_record, _in_time(entries) if wanted else entries)
+        found = list(islice((job for job in records if _has(job, wanted)), limit))
     if not found and state != "held" and is_off(database):
         raise ConfigError(f"{HISTORY_IS_OFF} Without it, only the state 'held' can be searched.")
     return found
@@ -107,7 +111,7 @@ def show(job_id: str | UUID | Message[Any]) -> list[tuple[JobRecord, list[Attemp
     entries = history.read(database, [job_id])
     latest = {each.queue: each for each in entries}
     for job in lines.read(database, job_id=job_id, waiting=True):
-        latest[job.queue] = _held_entry(job, entries)
+        latest[job.queue] = held_entry(job, entries)
     return [(_record(last), _attempts(last, entries)) for _, last in sorted(latest.items())]
 
 
@@ -126,30 +130,46 @@ def is_off(database: Database) -> bool:
     return not get_broker().settings.history and history.is_empty(database)
 
 
-def held_entry(job: HeldJob) -> Entry:
-    """What a held job's own bytes say of it."""
+def held_entry(job: HeldJob, known: Iterable[Entry] = ()) -> Entry:
+    """What a held job's own bytes say of it, and what is `known` from the history."""
     broker, headers = get_broker(), msgspec.json.decode(job.headers)
     state = headers.get(retry_state.HEADER)
     entry = Entry(job.id, job.queue, job.actor, "held", job.held_at, job.held_at)
-    with suppress(InvalidJob):  # It is listed without its arguments.
+    places = sensitive.places_in_headers(headers)
+    try:
         if message := queue_named(job.queue).decode(job.body, {}):
             message = retry_state.apply(message, state) if state else message
             entry.sent_at, entry.attempts = (
                 message.message_timestamp / 1000,
                 message.options.get("retries", 0),
             )
-            sensitive.mark(message.options, sensitive.places_in_headers(headers))
+            sensitive.mark(message.options, places)
             entry.arguments = pack_arguments(shown_arguments(broker.actors.get(job.actor), message))
-    return entry
-
-
-def _held_entry(job: HeldJob, known: Iterable[Entry]) -> Entry:
-    """The history may have the names of the arguments, which a process without the actor lacks."""
-    entry = held_entry(job)
+    except InvalidJob as error:
+        entry.arguments = pack_arguments({UNREADABLE: str(error)})
     for each in known:
         if (each.job_id, each.queue) == (job.id, job.queue):
-            entry.arguments, entry.error = each.arguments, each.error
+            entry.error = each.error
+            # It may have the arguments' names. But a sender without the actor has hidden none of them.
+            if not places or sensitive.HIDDEN in each.arguments:
+                entry.arguments = each.arguments
     return entry
+
+
+def _has(job: JobRecord, wanted: Mapping[str, Any]) -> bool:
+    if wanted and UNREADABLE in job.arguments:
+        raise Error(f"The job {job.id} cannot be searched by argument. {job.arguments[UNREADABLE]}")
+    return matches(job.arguments, wanted)
+
+
+def _in_time(rows: Iterable[T]) -> Iterator[T]:
+    """For rows that are sifted here, where no limit of the database's applies."""
+    deadline = None
+    for row in rows:
+        deadline = deadline or time.monotonic() + LONGEST_SEARCH
+        if time.monotonic() > deadline:
+            raise Error(f"The search took more than {LONGEST_SEARCH} s. Narrow it, as with queue or since.")
+        yield row
 
 
 def _held(database: Database, equal: Mapping[str, str], span: tuple[float, float]) -> Generator[Entry]:
@@ -158,12 +178,12 @@ def _held(database: Database, equal: Mapping[str, str], span: tuple[float, float
     held = lines.read(database, queue=equal.get("queue"), waiting=True)
     chosen = (
         job
-        for job in held
+        for job in _in_time(held)
         if equal.get("actor", job.actor) == job.actor and span[0] <= job.held_at <= span[1]
     )
     while page := list(islice(chosen, _PAGE)):
         known = history.read(database, [job.id for job in page])
-        yield from (_held_entry(job, known) for job in page)
+        yield from (held_entry(job, known) for job in page)
 
 
 def _record(entry: Entry) -> JobRecord:

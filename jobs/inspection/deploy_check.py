@@ -12,16 +12,18 @@ from dramatiq import ActorNotFound, Message
 
 from jobs.app.broker import Broker
 from jobs.client.actor import Actor
+from jobs.core import retry_state
 from jobs.core.arguments import arguments_of
 from jobs.core.dead_letter import id_for
 from jobs.core.errors import InvalidJob, RedisUnavailable
 from jobs.core.functions import accepts
 from jobs.core.queues import BROADCAST, EventQueue, WorkQueue, full_name, queue_named
+from jobs.core.sensitive import Secrets
 from jobs.inspection.depths import find_queue
 from jobs.redis.heartbeats import live_workers
 
 MOST_READ = 65_000  # Of one queue. A broker need not keep the order of more that are handed back.
-_CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted")
+_CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted", "on_dead")
 
 Place = Literal["ready", "held", "scheduled"]
 Kind = Literal["actor", "arguments", "queue", "malformed"]
@@ -129,7 +131,8 @@ class _Check:
         self._checked[place] += 1
         queue = self._broker.queues.get(name) or queue_named(name)
         try:
-            message = queue.decode(body, headers)
+            if (message := queue.decode(body, headers)) and (state := headers.get(retry_state.HEADER)):
+                message = retry_state.apply(message, state)
         except InvalidJob as error:
             problem = Problem(name, "", "malformed", str(error), label or f"the message {id_for(body)}")
         else:
@@ -144,7 +147,8 @@ class _Check:
         if isinstance(queue, EventQueue) and message.actor_name not in self._broker.actors:
             yield "actor", f"The group has no subscriber of {message.args[0]['topic']}."
         yield from self._misfits_of_call(message, self._partial)
-        if not queue.actors:
+        # A worker can be told to serve a queue that is declared and has no actor.
+        if not queue.actors and (isinstance(queue, EventQueue) or queue.name not in self._broker.queues):
             yield "queue", f"No actor uses the queue {queue.name!r}, so no worker would take it."
         # What it sends when it ends must fit too. A step of a pipeline has yet to get the result before it.
         for step in _steps(message):
@@ -163,7 +167,7 @@ class _Check:
             try:
                 arguments_of(actor, message, partial=partial)
             except InvalidJob as error:
-                yield "arguments", str(error)
+                yield "arguments", _without_values(error, message)
         elif not partial and not accepts(actor.fn, *message.args, **message.kwargs):
             yield "arguments", f"{name}: the arguments do not fit the function's parameters."
 
@@ -194,6 +198,15 @@ class _Step(msgspec.Struct):
 
     def message(self) -> Message[Any]:
         return Message(*msgspec.structs.astuple(self))
+
+
+def _without_values(error: InvalidJob, message: Message[Any]) -> str:
+    """A validator's text may quote any of them."""
+    if error.__cause__ is None:
+        return str(error)
+    details = str(error.__cause__)
+    hidden = Secrets([[message.args, message.kwargs]], {}, ["0"]).hide(details)
+    return f"{str(error).removesuffix(f'{details:.500}.')}{hidden:.500}."
 
 
 def _outline(queue: WorkQueue, message: Message[Any]) -> str:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+from dramatiq import Message
 
 from jobs.app.broker import Broker
 from jobs.backends.base import Delivery, Source
 from jobs.backends.outgoing import OutgoingJob
 from jobs.core import retry_state
-from jobs.core.errors import ConfigError, InvalidJob
+from jobs.core.errors import ConfigError, InvalidJob, RedisUnavailable
 from jobs.core.queues import Broadcast, WorkQueue, queue_named
+from jobs.middleware.control import mark_of
 from jobs.middleware.unique import Unique
+from jobs.redis import controls
+
+log = logging.getLogger("jobs")
 
 _BATCH = 500
 _BATCH_BYTES = 16 * 2**20
@@ -59,16 +66,39 @@ class Move:
             )
 
     def _move(self, batch: list[Delivery], source: Source) -> None:
-        options = [self._options(delivery) for delivery in batch]
-        copies = [self._copy(*each, source) for each in zip(batch, options, strict=True)]
-        self._broker.find(Unique).unmark(self._origin.name, options)
+        messages = {delivery: self._read(delivery) for delivery in batch}
+        for delivery in self._replaced(messages):
+            delivery.complete()
+            del messages[delivery]
+        options = [message.options if message else {} for message in messages.values()]
+        copies = [self._copy(*each, source) for each in zip(messages, options, strict=True)]
+        if all(messages.values()):
+            self._broker.find(Unique).unmark(self._origin.name, options)
+        else:  # Any mark may be that of a job that cannot be read here.
+            self._broker.find(Unique).after_purge(self._origin.name)
         errors = self._broker.backend.store(copies, self._broker.settings.send_timeout)
-        for delivery, error in zip(batch, errors, strict=True):
+        for delivery, error in zip(messages, errors, strict=True):
             if error is None:
                 delivery.complete()
                 self.count += 1
         for error in filter(None, errors):
             raise error
+
+    def _replaced(self, messages: dict[Delivery, Message[Any] | None]) -> list[Delivery]:
+        """The originals of rescheduled jobs. Only this queue's workers would know to drop them."""
+        marks = {
+            delivery: mark_of(self._origin.name, message, delivery.headers.get(retry_state.HEADER))
+            for delivery, message in messages.items()
+            if message and "eta" in message.options
+        }
+        try:
+            found = controls.cancels_of(self._broker.store, [*marks.values()]) if marks else {}
+            if found:
+                controls.retire_cancels(self._broker.store, found)
+        except RedisUnavailable as error:
+            log.warning("A moved job that was rescheduled may also run at its old time. %s", error)
+            return []
+        return [delivery for delivery, mark in marks.items() if mark in found]
 
     def _copy(self, delivery: Delivery, options: dict[str, Any], source: Source) -> OutgoingJob:
         state = delivery.headers.get(retry_state.HEADER)
@@ -77,14 +107,14 @@ class Move:
         # The target is named without its partitions, which are its own workers' to declare.
         return OutgoingJob.of(queue_named(self._target.name), delivery.body, options, state=state)
 
-    def _options(self, delivery: Delivery) -> dict[str, Any]:
+    def _read(self, delivery: Delivery) -> Message[Any] | None:
         state = delivery.headers.get(retry_state.HEADER)
         try:
             message = self._origin.decode(delivery.body, delivery.headers)
             assert message is not None  # The queue has no subscribers here, so it filters nothing out.
-            return (retry_state.apply(message, state) if state else message).options
+            return retry_state.apply(message, state) if state else message
         except InvalidJob:  # A worker may be able to read it, or will make it a dead letter.
-            return {}
+            return None
 
 
 def _batches(deliveries: Iterable[Delivery]) -> Iterator[list[Delivery]]:

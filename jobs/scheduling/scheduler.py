@@ -12,10 +12,12 @@ from functools import partial
 
 from jobs.app.broker import Broker
 from jobs.client.sender import Send, capture
+from jobs.core import encryption, envelope, sensitive
 from jobs.core.background import Periodic
 from jobs.core.cron import GRACE
-from jobs.core.errors import OUTAGES, DatabaseUnavailable
+from jobs.core.errors import OUTAGES, DatabaseUnavailable, InvalidJob
 from jobs.core.logs import OutageLog, printable
+from jobs.core.parameters import sensitive_places
 from jobs.core.text import describe, shorten
 from jobs.database import schedules
 from jobs.database.engine import Database
@@ -93,7 +95,7 @@ class _Claim:
         self.sends: list[Send] = []
         self.confirmed = 0
         self.error: Exception | None = None
-        self._row, self._now, self._due = row, now, ticks.Due([], row.next_tick)
+        self._broker, self._row, self._now, self._due = broker, row, now, ticks.Due([], row.next_tick)
         try:
             self._due = ticks.due(row.ticks, row.timezone, row.missed, row.next_tick, now)
             for tick in self._due.ticks:
@@ -112,13 +114,23 @@ class _Claim:
                 row.name, row.next_tick, then, due[-1] if due else row.last_tick, float(then), None
             )
         passing = isinstance(self.error, OUTAGES)
-        text = printable(shorten(describe(self.error), 500))
-        if not passing and text != row.error:
+        text = printable(shorten(self._hide(describe(self.error)), 500))
+        if not passing and text != encryption.readable(row.error or ""):
             log.error("The schedule %r cannot be sent, and is tried every %gs. %s", row.name, _REST, text)
         # A hook may have sent more jobs than there are ticks, and then none counts as confirmed.
         sent = self.confirmed if len(self.sends) == len(due) else 0
         first, last = (due[sent], due[sent - 1]) if sent else (row.next_tick, row.last_tick)
-        return Progress(row.name, row.next_tick, first, last, self._now + (_POLL if passing else _REST), text)
+        wake_at = self._now + (_POLL if passing else _REST)
+        return Progress(row.name, row.next_tick, first, last, wake_at, encryption.encrypt(text))
+
+    def _hide(self, text: str) -> str:
+        try:
+            message = envelope.decode(self._row.body)
+        except InvalidJob:  # Then no code has seen its arguments.
+            return text
+        actor = self._broker.actor_named(message.actor_name)
+        places = [*sensitive.places_in(message.options), *sensitive_places(actor)]
+        return sensitive.Secrets(message.args, message.kwargs, places).hide(text) if places else text
 
     def _log_missed(self) -> None:
         row = self._row

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 from dramatiq import Message
 
 from jobs.app.runtime import get_broker
-from jobs.core import envelope
+from jobs.core import encryption, envelope
 from jobs.core.arguments import arguments_of
 from jobs.core.cron import ticks_of
 from jobs.core.errors import ConfigError, InvalidJob
@@ -151,9 +151,9 @@ def _encode(message: object, label: str) -> bytes:
             raise InvalidJob(f"{label}: its job {why}.")
     send = get_broker().outgoing(replace(message, options=dict(message.options)))
     arguments_of(send.actor, message)  # A message may lack arguments, and a tick may not.
-    if len(body := envelope.encode(send.message)) > MAX_BYTES:
+    if (size := len(encryption.decrypt(body := envelope.encode(send.message)))) > MAX_BYTES:
         raise InvalidJob(
-            f"{label}: its job has {len(body):,} bytes, and the limit is {MAX_BYTES:,}. "
+            f"{label}: its job has {size:,} bytes, and the limit is {MAX_BYTES:,}. "
             "Store the data elsewhere and pass its key."
         )
     return body
@@ -171,6 +171,6 @@ def _describe(row: Row) -> Schedule:
         paused=paused,
         next_run=None if paused else datetime.fromtimestamp(row.next_tick, UTC),
         last_run=None if row.last_tick is None else datetime.fromtimestamp(row.last_tick, UTC),
-        error=row.error,
+        error=row.error and encryption.readable(row.error),
         _body=row.body,
     )

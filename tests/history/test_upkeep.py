@@ -1,9 +1,12 @@
 """The history when it is off, old, or cut off from its database."""
 
 import pytest
+from cryptography.fernet import Fernet
 
 import jobs
 from jobs.client import recorder
+from jobs.database import history
+from jobs.history import searching, show
 from support import wait_until
 from support.scraping import Endpoint
 
@@ -13,6 +16,12 @@ TASKS = """
     @jobs.actor
     def work(n: int, padding: str = ""):
         ledger.record("work", n=n)
+"""
+PRIVATE = """
+    import jobs
+
+    @jobs.actor(sensitive=["card"], fair_by="{tenant}")
+    def charge(tenant: str, card: str, result=None): ...
 """
 
 
@@ -50,6 +59,46 @@ def test_a_failed_reschedule_leaves_the_job_as_it_was(database_app, proxy):
         jobs.reschedule(message)
     app.configure(send_timeout="10s")
     assert (jobs.reschedule(message), app.depth()) == ("delayed", 1)
+
+
+def test_a_later_steps_sensitive_argument_is_not_kept(database_app):
+    database_app.write(TASKS + PRIVATE)
+    tasks = database_app.load(history="1d")
+    (tasks.work.message(1) | tasks.charge.message("acme", "4242-secret")).run(delay=3_600_000)
+    (job,) = jobs.search(state="delayed")
+    assert "secret" not in repr(history.read(tasks.work.broker.database, [job.id], bodies=True))
+
+
+def test_a_long_search_is_ended(database_app, monkeypatch):
+    database_app.write(TASKS)
+    database_app.load(history="1d", encryption_keys=Fernet.generate_key()).work.send(1)
+    assert len(jobs.search(arguments={"n": 1})) == 1
+    monkeypatch.setattr(searching, "LONGEST_SEARCH", -1)
+    with pytest.raises(jobs.Error, match="Narrow it"):
+        jobs.search(arguments={"n": 2})
+
+
+@pytest.mark.slow
+def test_a_private_held_job(database_app):
+    app, key = database_app, Fernet.generate_key().decode()
+    app.env["JOBS_ENCRYPTION_KEYS"] = key
+    app.write(PRIVATE)
+    app.configure(history="1d", encryption_keys=key)
+    app.cli("declare", "tasks", check=True)
+    jobs.pause("default", key="acme")
+    app.worker()
+    message = jobs.send("charge", ["acme", "4242-secret"])  # This process lacks the actor.
+    (held,) = wait_until(lambda: jobs.search(state="held", arguments={"0": "acme"}))
+    assert held.arguments == show(message)[0][0].arguments == {"0": "acme", "1": "[hidden]"}
+    app.configure(history="1d", encryption_keys="")
+    assert [job.id for job in jobs.search(state="held")] == [held.id]
+    for state in ("held", None):
+        with pytest.raises(jobs.Error, match="not in encryption_keys"):
+            jobs.search(state=state, arguments={"0": "acme"})
+    app.configure(history="1d", encryption_keys=key)
+    assert jobs.reschedule(message, delay="1h") == "held"
+    assert jobs.reschedule(message, delay="2h") == "delayed"
+    assert [job.arguments for job in jobs.search(state="delayed")] == [held.arguments]
 
 
 @pytest.mark.slow

@@ -3,9 +3,10 @@
 import json
 
 import pytest
+from cryptography.fernet import Fernet
 
 import jobs
-from jobs.core import envelope
+from jobs.core import envelope, retry_state
 from jobs.database import lines
 from jobs.inspection.deploy_check import check
 from support import wait_until
@@ -95,6 +96,31 @@ def test_it_names_what_the_new_code_cannot_run_and_what_it_did_not_see(app):
 
     wait_until(lambda: (app.depth(), app.depth("default:urgent"), app.depth("retired")) == (7, 1, 1))
     assert check(old.charge.broker).problems == []
+
+
+def test_it_judges_as_a_worker_would_and_quotes_no_value(app):
+    app.write("""
+        from typing import Literal
+        import jobs
+
+        @jobs.actor
+        def charge(card: Literal["visa"]): ...
+
+        jobs.queue("vip")
+    """)
+    charge = app.load(encryption_keys=Fernet.generate_key()).charge
+    retry = {retry_state.HEADER: retry_state.pack(charge.message("visa"), {})}
+    app.configure(encryption_keys=Fernet.generate_key())
+    charge.with_options(queue_name="vip").send("visa")
+    charge.with_options(on_dead="gone").send("visa")
+    charge.broker.enqueue(charge.message().copy(args=("4242-secret",)))
+    app.publish_raw("default", charge.message("visa").encode(), headers=retry)
+    problems = check(charge.broker).problems
+    assert [(each.queue, each.kind) for each in problems] == [
+        ("default", kind) for kind in ("actor", "arguments", "malformed")
+    ]
+    assert "on_dead" in problems[0].why and "not in encryption_keys" in problems[2].why
+    assert "argument 'card' does not fit" in problems[1].why and "secret" not in repr(problems)
 
 
 @pytest.mark.slow

@@ -129,6 +129,10 @@ def test_a_later_step_of_a_pipeline_is_hidden_too(kit):
     (first.message() | second.message(CARD)).run()
     kit.drain()
     assert jobs.dead.search()[0].options["pipe_target"]["args"] == ["[hidden]"]
+    # As Dramatiq's groups and dramatiq-workflow carry what is to follow.
+    first.send_with_options(to_follow=[{"steps": [second.message(CARD).asdict()]}])
+    kit.drain()
+    assert len(jobs.dead.search()) == 2 and CARD not in exported()
 
 
 @pytest.mark.parametrize(
@@ -180,7 +184,29 @@ def test_keys_rotate_and_a_missing_one_loses_nothing(kit):
     assert sorted(seen) == ["new", "old", "old event", "plain"]
 
 
-@pytest.mark.parametrize("keys", ["hunter2", f"{NEW},hunter2", f"{NEW},", [NEW, None]], ids=range(4))
+def test_a_process_can_read_a_key_before_it_encrypts(kit):
+    """So workers that still lack the key can take its sends and its retries."""
+    seen = []
+
+    @jobs.actor(min_backoff="1m", max_backoff="1m")
+    def note(text):
+        if text == "retried" and jobs.current().attempt == 1:
+            raise ValueError
+        seen.append(text)
+
+    jobs.configure(encryption_keys=NEW)
+    note.send("encrypted")
+    jobs.configure(encryption_keys=f"plain,{NEW}")
+    note.send("retried")
+    kit.drain()
+    jobs.configure(encryption_keys="")
+    kit.run_all()
+    assert seen == ["encrypted", "retried"]
+
+
+@pytest.mark.parametrize(
+    "keys", ["hunter2", f"{NEW},hunter2", f"{NEW},", [NEW, None], "plain", f"{NEW},plain"], ids=range(6)
+)
 def test_a_bad_key_is_refused_and_not_quoted(kit, keys):
     with pytest.raises(jobs.ConfigError, match="openssl rand") as refused:
         jobs.configure(encryption_keys=keys)

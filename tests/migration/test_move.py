@@ -4,6 +4,7 @@ import json
 import signal
 
 import pytest
+from cryptography.fernet import Fernet
 
 import jobs
 from jobs.core.queues import WorkQueue
@@ -141,3 +142,27 @@ def test_events_move_between_groups_alone(app):
     app.worker()
     assert [each["body"] for each in app.wait_for("after", 3)] == [0, 1, 2]
     assert not app.records("before")
+
+
+def test_a_unique_job_that_cannot_be_read_loses_its_mark_too(app):
+    app.write(TASKS)
+    tasks = app.load(encryption_keys=Fernet.generate_key())
+    first, broker = tasks.once.send(1), tasks.once.broker
+    app.configure(encryption_keys="")
+    Move(broker, WorkQueue("once"), WorkQueue("new")).run(lambda: False, lambda *_: None)
+    assert tasks.once.send(1).message_id != first.message_id
+
+
+@pytest.mark.slow
+def test_the_original_of_a_rescheduled_job_is_dropped(app):
+    app.write(TASKS)
+    tasks = app.load(database_url=f"sqlite:///{app.directory}/jobs.db", history="1d")
+    broker = tasks.old.broker
+    broker.backend.provision([WorkQueue("new")])
+    kept, replaced = (tasks.old.with_options(delay="1h").send(n) for n in range(2))
+    jobs.reschedule(replaced, delay="2h")
+    for message in (kept, replaced):  # As when the hour is over.
+        app.publish_raw("old", message.encode())
+    wait_until(lambda: app.depth("old") == 2)
+    (move := Move(broker, WorkQueue("old"), WorkQueue("new"))).run(lambda: False, lambda *_: None)
+    assert (move.count, app.depth("old"), app.depth("new")) == (1, 0, 1)

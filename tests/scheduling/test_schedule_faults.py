@@ -4,9 +4,11 @@ from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
+from cryptography.fernet import Fernet
 
 import jobs
 from jobs import inspection
+from jobs.database.schedules import find
 from support import wait_until
 
 pytestmark = pytest.mark.slow
@@ -98,3 +100,27 @@ def test_the_autoscaler_starts_a_worker_for_a_tick(app, postgres_url, rewind):
     rewind(ERA)
     app.wait_for("ran", timeout=60)
     autoscaler.wait_for_log("Scaled from 1 to 0")
+
+
+def test_a_refused_tick_tells_no_private_value(database_app, rewind):
+    app, key = database_app, Fernet.generate_key().decode()
+    app.env["JOBS_ENCRYPTION_KEYS"] = key
+    app.write("""
+        import dramatiq, jobs
+
+        class Refuse(dramatiq.Middleware):
+            def before_enqueue(self, broker, message, delay):
+                raise dramatiq.middleware.MiddlewareError(*message.args[:2])
+
+        jobs.configure(middleware=[Refuse()])
+
+        @jobs.actor(sensitive=["card"])
+        def charge(note, card, padding): ...
+    """)
+    charge = app.load(encryption_keys=key).charge
+    jobs.schedule("refused", charge.message("private", "4242-secret", "x" * 60_000), every="3650d")
+    worker = app.worker()
+    rewind(3650 * 86400)
+    assert wait_until(lambda: jobs.schedules()[0].error) == "MiddlewareError: ('private', '[hidden]')"
+    assert "cannot be sent" in worker.log and "secret" not in worker.log
+    assert "private" not in find(charge.broker.database, "refused").error
