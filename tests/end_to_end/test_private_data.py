@@ -102,6 +102,7 @@ def test_no_store_and_no_output_has_the_marker(database_app):
     )
     echo = tasks.echo.send(PRIVATE)
     tasks.retries.send(PRIVATE)
+    (tasks.retries.with_options(max_retries=0).message(PRIVATE) | tasks.charge.message(card=SECRET)).run()
     tasks.charge.with_options(delay="1h").send(PRIVATE, SECRET)
     jobs.schedule("yearly", tasks.charge.message(PRIVATE, SECRET), every="365d")
     jobs.publish("paid", {"note": PRIVATE, "card": SECRET})
@@ -109,7 +110,7 @@ def test_no_store_and_no_output_has_the_marker(database_app):
         app.cli("send", "limited", json.dumps(PRIVATE), json.dumps(SECRET), "--queue=limited", check=True)
 
     assert echo.get_result(block=True, timeout=60_000) == PRIVATE
-    wait_until(lambda: not dead.progress().pending and len(jobs.search(state="dead")) == 2, 60)
+    wait_until(lambda: not dead.progress().pending and len(jobs.search(state="dead")) == 3, 60)
     wait_until(
         lambda: len(jobs.search(state="delayed")) == 2 and jobs.search(actor="limited", state="done"), 60
     )
@@ -119,7 +120,7 @@ def test_no_store_and_no_output_has_the_marker(database_app):
     found = jobs.search(actor="charge", arguments={"note": PRIVATE})
     assert [job.arguments for job in found] == [{"note": PRIVATE, "card": "[hidden]"}] * 2
 
-    wait_until(lambda: sum('"job.reason"' in each["text"] for each in app.records("sentry")) == 2, 60)
+    wait_until(lambda: sum('"job.reason"' in each["text"] for each in app.records("sentry")) == 3, 60)
     outputs = [worker.log, repr(app.records("sentry")), repr(app.records("span")), repr(found)]
     outputs.append(app.cli("dead", "export", check=True).stdout)
     for output in outputs:
@@ -139,7 +140,7 @@ def test_no_store_and_no_output_has_the_marker(database_app):
     with get_broker().database.transaction(write=False) as connection:
         tables = in_tables(connection, metadata.tables)
     messages = list(in_the_broker(app))
-    assert len(messages) == 4
+    assert len(messages) == 5
     for store in (
         messages,
         in_redis(app),
