@@ -42,6 +42,9 @@ TASKS = """
     def deliver(tenant: str, n: int):
         ledger.record("deliver", tenant=tenant, n=n)
 
+    @jobs.actor(fair_by="{tenant}", queue_name="fair")
+    def witness(tenant: str): ...
+
     @jobs.subscriber("orders.*", group="audit")
     def audit(event: jobs.Event): ...
 
@@ -217,6 +220,7 @@ def test_a_copy_that_died_can_be_replayed(app, tasks):
 
 @pytest.mark.slow
 def test_held_jobs_are_listed_hurried_and_delayed(app, tasks):
+    reaches(tasks.witness.send("other"), "done")  # A worker logs no pause that it finds as it starts.
     jobs.pause("fair", key="acme")
     app.worker_process.wait_for_log("'acme' of the queue fair is paused")
     sent = [tasks.deliver.send("acme", n) for n in range(3)]
