@@ -7,7 +7,7 @@ from selenium.webdriver import Keys
 
 import jobs
 from support import wait_until
-from support.dashboard import PAGES, counter, start_dashboard
+from support.dashboard import DATABASE_PAGES, PAGES, counter, start_dashboard
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -20,11 +20,26 @@ FIGURES = (
     ".stat strong, .stat small, .node strong, .node.queue small, td.number, .legend b, .scale, .worker dd"
 )
 FROM_BROKER = ".node.queue strong, .node.dead strong, td.number:is(:nth-child(3), :nth-child(9))"
+MAY_HOLD = "h1, .empty, .queue:not(.broadcast), tr:not([data-key^='broadcast:'])"
+FROM_DATABASE = ["order-7", "order-7", "nightly", "acme", "Set for this key"]  # On each of its pages.
+RECORDS = """
+    import jobs, tasks
+    jobs.schedule("nightly", tasks.send_receipt.message(1), cron="0 3 1 1 *")
+    jobs.set_weight("ledger", key="acme", weight=3)
+    print(jobs.send("charge", ["order-7"], queue_name="payments", delay="1h").message_id)
+"""
 
 
 def visit(browser, page):
-    browser.run("location.hash = arguments[0]", f"#/{page}")
-    browser.find(f"nav a[aria-current][href='#/{page.partition('?')[0]}']")
+    script = """
+        if (location.hash === arguments[0]) return;
+        location.hash = arguments[0];
+        return new Promise(drawn => addEventListener("hashchange", () => drawn(), { once: true }));
+    """
+    browser.run(script, f"#/{page}")
+    name = page.partition("?")[0]
+    tab = {"job": "jobs", "key": "queues", "keys": "queues"}.get(name, name)
+    browser.find(f"nav a[aria-current][href='#/{tab}']")
     return browser.find("main").text
 
 
@@ -38,7 +53,11 @@ def figures(browser, but="nothing"):
     ]
 
 
-def test_no_page_makes_anything_up(shop, module_app, browser, proxy, own_redis):
+def test_no_page_makes_anything_up(shop, module_app, browser, proxy, own_redis, postgres_url):
+    stored = {"JOBS_DATABASE_URL": postgres_url, "JOBS_HISTORY": "1d"}
+    module_app.cli("declare", "tasks", env=stored, check=True)
+    job = module_app.run(RECORDS, env=stored).stdout.strip()
+    addresses = [each.format(job=job, queue="ledger") for each in DATABASE_PAGES]
     jobs.pause("emails")
     with jobs.bulk():
         for number in range(30):
@@ -46,10 +65,10 @@ def test_no_page_makes_anything_up(shop, module_app, browser, proxy, own_redis):
     shop.charge.send("stolen")
     shop.wait_for_file.send("never")
     rabbitmq, redis = proxy(module_app.broker_url), proxy(module_app.redis_url)
+    database = proxy(postgres_url)
     rabbitmq.refuse()
-    dashboard = start_dashboard(
-        module_app, "--playground", env={"JOBS_BROKER_URL": rabbitmq.url, "JOBS_REDIS_URL": redis.url}
-    )
+    urls = {"JOBS_BROKER_URL": rabbitmq.url, "JOBS_REDIS_URL": redis.url, "JOBS_DATABASE_URL": database.url}
+    dashboard = start_dashboard(module_app, "--playground", env=urls)
     web = proxy(dashboard.url)
     browser.open(f"{web.url}#/queues?queue=emails")
     browser.find("main", "This queue cannot be read")
@@ -62,7 +81,7 @@ def test_no_page_makes_anything_up(shop, module_app, browser, proxy, own_redis):
         if page == "flow":
             browser.find(".queue[title=emails]", "Unknown30+")
             assert browser.texts(".queue.broadcast strong") == ["– waiting"]
-            browser.find("[data-stat='In queue'] small", "– running · 0 delayed")
+            browser.find("[data-stat='In queue'] small", "– running · 1 delayed")
 
     def without_rabbitmq(page, text):
         assert not re.search(
@@ -71,6 +90,17 @@ def test_no_page_makes_anything_up(shop, module_app, browser, proxy, own_redis):
         if page.startswith(("flow", "queues")):  # The last hour, and the workers, come from Redis.
             assert figures(browser, ".chart *, section:not(.list) td") == []
 
+    def without_database(page, text):
+        assert not re.search("Idle|Flowing|No queues|no such queue", " ".join(browser.texts(MAY_HOLD)))
+        if page == "flow":
+            assert browser.texts(":is([data-stat=Produced], [data-stat='In queue']) strong") == ["–", "–"]
+            browser.find(".queue[title=emails]", "Paused–")
+            assert counter(browser, "Delivered") >= 0
+        if page == "workers":
+            browser.find(".worker", "1 of")
+        if page == "dead":
+            browser.find(".summary", "stolen")
+
     def without_either(page, text):
         assert not CLAIMS.search(text) and not re.search("No dead|Nothing is being sent", text)
         assert figures(browser) == []
@@ -78,6 +108,7 @@ def test_no_page_makes_anything_up(shop, module_app, browser, proxy, own_redis):
     for name, server, check in [
         ("Redis", redis, without_redis),
         ("RabbitMQ", rabbitmq, without_rabbitmq),
+        ("The database", database, without_database),
         ("dashboard", web, without_either),
     ]:
         for fail in (server.refuse, server.stall):
@@ -92,6 +123,15 @@ def test_no_page_makes_anything_up(shop, module_app, browser, proxy, own_redis):
                 print(name, fail.__name__, page)
                 check(page, visit(browser, page))
                 browser.screenshot(f"{name}-{fail.__name__}-{number}")
+            for page, record in zip(addresses, FROM_DATABASE, strict=True):
+                text = visit(browser, page)
+                if server in (database, web):
+                    assert "cannot be read" in text and record not in browser.find("main section").text
+                else:
+                    browser.find("main section", record)
+            if server is database:  # No thread of the web server waits for it.
+                assert {dashboard.request("api/jobs").status for _ in range(20)} == {503}
+                assert "is down" in dashboard.act("key/pause", queue="ledger", key="acme").json["error"]
             server.resume()
 
     redis.refuse()
