@@ -12,7 +12,7 @@ from jobs.core import retry_state
 from jobs.core.errors import ConfigError, InvalidJob
 from jobs.core.job import Job
 from jobs.core.keys import Key
-from jobs.core.outcomes import Again, Defer, Outcome
+from jobs.core.outcomes import Again, Dead, Defer, Outcome
 from jobs.middleware.scopes import key_of
 from jobs.redis import holds
 
@@ -53,6 +53,9 @@ class Ordering(Middleware):
         return job.delivery.redelivered or "held" in job.state
 
     def admit(self, job: Job) -> Outcome | None:
+        if job.ordering is None and job.actor is not None and not job.queue.partitions:
+            fix = f"Replay it with --to-queue {job.actor.queue_name}."
+            return Dead("rejected", f"Its actor is ordered, and {job.queue.name} has no partitions. {fix}")
         if job.ordering is None:  # It was sent without its key. In its partition it at least runs alone.
             job.options["order_key"] = self._keys[job.actor_name](*job.arguments)
             return Defer(0.001, "misrouted")

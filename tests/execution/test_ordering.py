@@ -170,3 +170,24 @@ def test_twenty_thousand_jobs_keep_their_order_while_workers_come_and_go(app, ta
             assert number == 0 or number - 1 in ended[key], record
             assert number <= last.get(key, -1) + 1, record  # It may go back after a crash, but never skips.
             last[key] = number
+
+
+@pytest.mark.slow
+def test_an_ordered_job_in_a_queue_without_partitions_is_dead_and_can_be_replayed(app):
+    app.write("""
+        import jobs, ledger
+
+        @jobs.actor(queue_name="orders", order_by="{number}")
+        def step(number):
+            ledger.record("ran")
+
+        @jobs.actor
+        def other(): ...
+    """)
+    app.worker()
+    app.configure()
+    jobs.send("step", [1])
+    (letter,) = wait_until(jobs.dead.search, interval=0.1)
+    assert letter.reason == "rejected" and "--to-queue orders" in letter.error
+    assert jobs.dead.replay(letter.id, to_queue="orders").count == 1
+    app.wait_for("ran")
