@@ -156,7 +156,8 @@ class Backpressure(Middleware):
             log.debug("Throttled jobs do not count for now. %s", error)
             throttled = 0
         try:
-            throttled += sum(each.held for each in self.broker.find(Holding).backlogs(queue.name).values())
+            if (holding := self.broker.find(Holding)).may_hold(queue):
+                throttled += sum(each.held for each in holding.backlogs(queue.name).values())
         except DatabaseUnavailable as error:
             log.debug("Held jobs do not count for now. %s", error)
         return Length(depth.ready if depth else 0, throttled)

@@ -66,19 +66,28 @@ class Holding(Middleware):
             self.actors[name] = _Terms(fair_by, guards, tuple((guard.kind, shared) for guard in others))
 
     def check_database(self, queues: Sequence[WorkQueue]) -> None:
-        """Raises ConfigError if one of these queues needs a database, and there is none."""
+        """Raises ConfigError if one of these queues has a `fair_by` that cannot work."""
         for actor in (actor for queue in queues for actor in queue.actors):
             if actor.options.get("fair_by") is not None and not self.broker.settings.database_url:
                 raise ConfigError(
                     f"{actor.actor_name}: fair_by needs a database to keep waiting jobs in. Set JOBS_DATABASE_URL."
                 )
+            if actor.options.get("fair_by") is not None and self._is_one_line(actor):
+                raise ConfigError(
+                    f"{actor.actor_name}: with partitions=1 all jobs keep one order, so fair_by has no effect."
+                )
+
+    def may_hold(self, queue: WorkQueue) -> bool:
+        """False if this process knows the queue's actors, and they are all plain."""
+        return not queue.actors or any(actor.actor_name in self.actors for actor in queue.actors)
 
     def declare_limits(self) -> None:
         """Tell the database which limits can be set for this process's actors."""
         database = self.broker.database
         from jobs.database import limits
 
-        limits.declare(database, list(self.broker.actors), self.declared_limits())
+        queues = {name: actor.queue_name for name, actor in self.broker.actors.items()}
+        limits.declare(database, queues, self.declared_limits())
 
     def declared_limits(self) -> list[DeclaredLimit]:
         found = []
@@ -86,10 +95,13 @@ class Holding(Middleware):
             actor = self.broker.actors[name]
             has_key = bool(terms.fair_by or actor.options.get("order_by"))
             has_key |= any(guard.scope(name).keyed for guard in terms.guards)
+            has_key &= not self._is_one_line(actor)
             for guard in (each for each in self._limits if each.settable):
                 scope, value = guard.scope(name), guard.declared(name)
                 keyed = scope.keyed if value else has_key
-                found.append(DeclaredLimit(guard.kind, name, scope.owner, actor.queue_name, keyed, value))
+                found.append(
+                    DeclaredLimit(guard.kind, name, scope.owner, actor.queue_name, keyed, value, has_key)
+                )
         return found
 
     def backlogs(self, queue: str | None = None) -> dict[str, Backlog]:
@@ -121,6 +133,7 @@ class Holding(Middleware):
         except Exception as error:  # Whatever is wrong with the job shows when it runs.
             log.warning("The job waits under the empty key. %s", error, extra=about(job))
         key = stored_key(key or next((scope[2] for scope in scopes if scope[2]), ""))
+        key = "" if order_key is not None and job.queue.partitions == 1 else key
         return key, Gate(order_key is not None, scopes, terms.settable if terms else ())
 
     def before_send(self, send: Send) -> None:
@@ -160,6 +173,10 @@ class Holding(Middleware):
     def commit(self, job: Job, outcome: Outcome) -> None:
         if job.held is not None and job.held.refusal is not None:
             job.held.keep(job.pack_retry_state())
+
+    def _is_one_line(self, actor: dramatiq.Actor[Any, Any]) -> bool:
+        ordered = actor.options.get("order_by") is not None
+        return ordered and self.broker.queues[actor.queue_name].partitions == 1
 
     def _blocker(self, job: Job, kind: str) -> str | None:
         guard = next(

@@ -50,6 +50,7 @@ class DeclaredLimit(NamedTuple):
     queue: str
     keyed: bool
     value: str | None  # None if the code sets none.
+    has_keys: bool  # The actor's jobs wait by key, so that a key can be weighed or paused.
 
 
 class Limits:

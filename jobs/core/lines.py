@@ -12,6 +12,9 @@ from typing import NamedTuple
 
 import msgspec
 
+LEASE = 15.0  # A process that has been silent for this long loses the jobs that it has taken.
+RETRY = "retry"  # What an ordered line is blocked by while its first job backs off.
+HURRIED = "hurried"  # A header of a job that is to run whatever its backoff.
 ORDERED_GATE = "[true"  # How the packed gate of an ordered line begins.
 FIRST_POSITION = -(2**63) + 1
 _MOST_MICROSECONDS = 2**52 - 1

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
 from jobs.core.limits import EVERY_KEY, WEIGHT, DeclaredLimit, Limit, Limits
+from jobs.core.queues import GROUP
 from jobs.database import lines
 from jobs.database.engine import Database
 from jobs.database.sql import upsert
@@ -45,19 +46,24 @@ def in_force(database: Database) -> list[Limit]:
         return [Limit(*row) for row in connection.execute(query.order_by(*limits.c["name", "key", "kind"]))]
 
 
-def declare(database: Database, actors: Sequence[str], now: Sequence[DeclaredLimit]) -> None:
-    """Replace what is known of these actors. Other programs may declare others.
+def declare(database: Database, queues: Mapping[str, str], now: Sequence[DeclaredLimit]) -> None:
+    """Replace what is known of the actors that `queues` maps. Another group may have a subscriber of their name.
 
     Lines that wait for a limit that has changed or gone are woken.
     """
-    before = {each for each in declared(database) if each.actor in actors}
+    before = {
+        each
+        for each in declared(database)
+        if each.actor in queues and (each.queue == queues[each.actor] or not each.queue.startswith(GROUP))
+    }
     if before == set(now):
         return
     table = declared_limits
     with database.transaction() as connection:
-        connection.execute(
-            table.delete().where(table.c.namespace == database.namespace, table.c.actor.in_(actors))
-        )
+        for actor, queue in sorted({(each.actor, each.queue) for each in before | set(now)}):
+            connection.execute(
+                table.delete().filter_by(namespace=database.namespace, actor=actor, queue=queue)
+            )
         for each in sorted(now, key=lambda each: each[:2]):
             new = upsert(connection, table).values(namespace=database.namespace, **each._asdict())
             connection.execute(new.on_conflict_do_nothing())

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import msgspec
 import sqlalchemy as sa
 
 from jobs.core.errors import Error
 from jobs.core.limits import PAUSED, Limit, blocker, stored_key
-from jobs.core.lines import FIRST_POSITION, ORDERED_GATE, Backlog, Gate, unpack_gate
+from jobs.core.lines import FIRST_POSITION, HURRIED, LEASE, ORDERED_GATE, Backlog, Gate, unpack_gate
 from jobs.database.engine import Database
 from jobs.database.sql import NOW
-from jobs.database.tables import held, lines
+from jobs.database.tables import held, lines, takers
 
 # Spelt as in the partial indexes, which a bound value would hide from SQLite.
 WAITING = lines.c.size > sa.literal_column("0")
@@ -22,7 +24,8 @@ EMPTY = lines.c.size == sa.literal_column("0")
 PARKED = lines.c.wake_at.is_not(None)
 STEP = 1000
 _MOST_GATES = 50
-_IN_LINE = held.c.taker.is_(None) & held.c.expires_at.is_distinct_from(0)
+_NOT_CANCELLED = held.c.expires_at.is_distinct_from(0)
+_IN_LINE = held.c.taker.is_(None) & _NOT_CANCELLED
 
 
 class Key(NamedTuple):
@@ -43,15 +46,21 @@ class HeldJob(NamedTuple):
 
 
 def backlogs(database: Database, queue: str | None = None) -> dict[str, Backlog]:
-    """A limit that is not holding a line back shows only once a worker has tried it."""
+    """A limit that is not holding a line back shows only once a worker has tried it.
+
+    What a silent process has taken counts as ready, since only another worker gets it back.
+    """
     due = sa.func.coalesce(lines.c.wake_at, 0) <= NOW
     single = lines.c.blocked_by.is_not(None) | lines.c.gate.startswith(ORDERED_GATE)
     ready = sa.case((~due | lines.c.taker.is_not(None), 0), (single, 1), else_=lines.c.size)
     query = sa.select(lines.c.queue, lines.c.blocked_by, sa.func.sum(lines.c.size), sa.func.sum(ready))
     query = query.where(_ours(database, queue), WAITING).group_by(lines.c.queue, lines.c.blocked_by)
+    living = sa.select(takers.c.id).where(takers.c.seen_at >= NOW - LEASE)
+    orphans = _taken(database, queue, lines.c.queue, sa.null(), sa.func.count(), sa.func.count())
+    orphans = orphans.where(held.c.taker.not_in(living)).group_by(lines.c.queue)
     found: dict[str, Backlog] = {}
     with database.transaction(write=False) as connection:
-        for name, blocked_by, size, runnable in connection.execute(query):
+        for name, blocked_by, size, runnable in [*connection.execute(query), *connection.execute(orphans)]:
             total, all_ready, blocked = found.get(name) or (0, 0, Counter[str]())
             if size > runnable:
                 blocked[_reason(blocked_by) or "line"] += size - runnable
@@ -127,7 +136,10 @@ def cancel(database: Database, job_id: str) -> bool:
 
 
 def hurry(database: Database, job_id: str) -> bool:
-    """Make a job the next of its line, and that line the next to be tried. An ordered job keeps its place."""
+    """Make a job the next of its line, and that line the next to be tried.
+
+    An ordered job keeps its place, and only its backoff ends.
+    """
     with database.transaction() as connection:
         its_lines = sa.select(held.c.line).where(_job(database, job_id), held.c.taker.is_(None))
         found = connection.scalars(_lock(lines.c.id.in_(its_lines))).all()
@@ -135,6 +147,10 @@ def hurry(database: Database, job_id: str) -> bool:
         unordered = sa.select(lines.c.id).where(lines.c.id.in_(found), ~lines.c.gate.startswith(ORDERED_GATE))
         first = held.update().where(held.c.job_id == stored_key(job_id), held.c.line.in_(unordered))
         connection.execute(first.values(position=FIRST_POSITION))
+        its = sa.select(*held.c["id", "headers"]).where(_job(database, job_id), held.c.taker.is_(None))
+        for number, headers in connection.execute(its.where(held.c.line.in_(found))).all():
+            marked = msgspec.json.encode(msgspec.json.decode(headers) | {HURRIED: True})
+            connection.execute(held.update().filter_by(id=number).values(headers=marked))
     return bool(found)
 
 
@@ -159,23 +175,20 @@ def removing(database: Database, job_id: str) -> Iterator[list[HeldJob]]:
 
 
 def cancel_key(database: Database, queue: str, key: str, up_to: int | None = None) -> int:
-    """Cancel the jobs that are held now for one key, in bounded steps. Returns how many."""
+    """Cancel the jobs that are held now for one key. Returns how many, with those that run and will finish."""
     theirs = held.c.line.in_(sa.select(lines.c.id).where(_ours(database, queue), lines.c.key == key))
     seen = sa.true() if up_to is None else held.c.id + 0 <= up_to
     with database.transaction(write=False) as connection:
-        found = connection.scalars(
-            sa.select(held.c.id).where(theirs, seen, _IN_LINE).order_by(held.c.id)
-        ).all()
-    for start in range(0, len(found), STEP):
-        with database.transaction(by_index=True) as connection:
-            connection.execute(
-                held.update().where(held.c.id.in_(found[start : start + STEP])).values(expires_at=0)
-            )
+        found = connection.scalars(sa.select(held.c.id).where(theirs, seen, _NOT_CANCELLED)).all()
+    _cancel_all(database, found)
     return len(found)
 
 
 def purge(database: Database, queue: str) -> int:
-    """Delete the jobs that are held now in a queue, in bounded steps. Returns how many."""
+    """Delete the jobs that are held now in a queue, in bounded steps. Returns how many.
+
+    The few that processes have at hand are cancelled, and not counted.
+    """
     with database.transaction(write=False) as connection:
         query = sa.select(lines.c.id).where(_ours(database, queue), WAITING)
         found = list(connection.scalars(query.order_by(lines.c.id.desc())))
@@ -197,6 +210,9 @@ def purge(database: Database, queue: str) -> int:
                 if not left:
                     break
                 found.pop()
+    with database.transaction(write=False) as connection:
+        taken = connection.scalars(_taken(database, queue, held.c.id).where(held.c.id + 0 <= newest)).all()
+    _cancel_all(database, taken)
     return total
 
 
@@ -224,6 +240,24 @@ def prune(database: Database) -> None:
                 connection.execute(lines.delete().where(lines.c.id.in_(found), unused))
         if len(found) < STEP:
             return
+
+
+def _cancel_all(database: Database, ids: Sequence[int]) -> None:
+    """To wait for the rows that a worker has locked could deadlock, so those are tried again."""
+    for start in range(0, len(ids), STEP):
+        left = sa.select(held.c.id).where(held.c.id.in_(ids[start : start + STEP]), _NOT_CANCELLED)
+        free = left.with_for_update(skip_locked=True).correlate(None)
+        while True:
+            with database.transaction(by_index=True) as connection:
+                connection.execute(held.update().where(held.c.id.in_(free)).values(expires_at=0))
+                if connection.scalar(left.limit(1)) is None:
+                    break
+            time.sleep(0.01)
+
+
+def _taken(database: Database, queue: str | None, *columns: Any) -> Any:
+    query = sa.select(*columns).join_from(held, lines, lines.c.id == held.c.line + 0)
+    return query.where(held.c.taker > "", _ours(database, queue))  # Spelt so that the index is used.
 
 
 def _ours(database: Database, queue: str | None = None) -> Any:

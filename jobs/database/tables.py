@@ -100,9 +100,10 @@ declared_limits = sa.Table(
     Column("kind", Text, primary_key=True),
     Column("actor", Text, primary_key=True),
     Column("name", Text, nullable=False),
-    Column("queue", Text, nullable=False),
+    Column("queue", Text, primary_key=True),
     Column("keyed", Boolean, nullable=False),
     Column("value", Text),
+    Column("has_keys", Boolean, nullable=False),
 )
 
 # One row for each attempt, and one for a job that waits, runs, or ended without one. Its latest is its state.

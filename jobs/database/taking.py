@@ -5,6 +5,7 @@ Whoever changes a line's waiting jobs has locked the line. A taker skips the loc
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -12,9 +13,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy import BigInteger, Double, Integer, LargeBinary, Text, bindparam
 
-from jobs.core.lines import Line, Pick
+from jobs.core.lines import RETRY, Line, Pick
 from jobs.database.holding import NAMESPACE, last_turn, served_turn
-from jobs.database.lines import PARKED, WAITING
+from jobs.database.lines import PARKED, STEP, WAITING
 from jobs.database.sql import NOW, Batch, among, greatest, insert_from, least, unnest
 from jobs.database.tables import counters, held, lines, takers
 
@@ -61,6 +62,20 @@ _FRONTS = (
     .limit(_COUNT)
     .with_for_update(skip_locked=True, of=lines)
 )
+_OF_KEY = (
+    sa.select(lines.c.id)
+    .where(_OPEN, lines.c.queue == _QUEUE, lines.c.key == bindparam("of_key"))
+    .where(lines.c.turn < bindparam("before", type_=Double))
+    .order_by(lines.c.turn)
+    .limit(STEP)
+    .with_for_update(skip_locked=True)
+)
+_LAST_TURN = sa.select(last_turn(_QUEUE, bindparam("of_key", type_=Text)))
+_POSTPONE = Batch(
+    lambda row, _: lines.update().where(lines.c.id == row.id).values(turn=row.turn),
+    id=BigInteger,
+    turn=Double,
+)
 _SERVED = sa.select(served_turn(_QUEUE))
 
 
@@ -96,6 +111,7 @@ _ADVANCE = Batch(
 )
 _RENEW = takers.update().where(takers.c.id == _ME).values(seen_at=NOW)
 _DELETE = held.delete().where(among(held.c.id, "ids"), held.c.taker == _ME)
+_CANCELLED = sa.select(held.c.id).where(held.c.taker == _ME, held.c.expires_at == 0)
 _STILL_MINE = sa.select(held.c.id).where(among(held.c.id, "ids"), held.c.taker == _ME).with_for_update()
 _UNCLAIM = Batch(
     lambda row, _: held.update().where(held.c.id == row.id).values(taker=None, headers=row.headers),
@@ -149,7 +165,7 @@ _EXPIRED = (
         lines.c.turn.label("last_turn"),
         lines.c.queue,
     )
-    .join_from(held, lines, lines.c.id == held.c.line)
+    .join_from(held, lines, lines.c.id == held.c.line + 0)  # So that the search starts from the expiry.
     .where(held.c.expires_at <= NOW, held.c.taker.is_(None))
     .where(lines.c.namespace == NAMESPACE, among(lines.c.queue, "queues"))
     .order_by(held.c.expires_at)
@@ -157,7 +173,15 @@ _EXPIRED = (
     .with_for_update(skip_locked=True, of=lines)
 )
 _SHRINK = Batch(
-    lambda row, _: lines.update().where(lines.c.id == row.id).values(size=lines.c.size - row.taken),
+    lambda row, _: (
+        lines.update()
+        .where(lines.c.id == row.id)
+        .values(
+            size=lines.c.size - row.taken,
+            # The job whose retry it waits for may be among them.
+            wake_at=sa.case((lines.c.blocked_by == RETRY, sa.null()), else_=lines.c.wake_at),
+        )
+    ),
     id=BigInteger,
     taken=Integer,
 )
@@ -205,9 +229,20 @@ class Round:
         self.give_back([Return(*each) for each in map(tuple, rows)], set(owned).difference(own))
         return len(rows)
 
-    def park(self, waits: Sequence[tuple[int, float, str]]) -> None:
-        """Each is a line that this round has locked, the seconds, and the blocker."""
-        _RESTORE.run(self._connection, [(line, 0, None, wait, why, None) for line, wait, why in waits])
+    def cancelled(self) -> list[int]:
+        """The jobs that were cancelled after the process had taken them."""
+        return list(self._run(_CANCELLED).scalars())
+
+    def park(self, queue: str, key: str, seconds: float, blocker: str) -> None:
+        """Close the open lines of a key."""
+        found = self._run(_OF_KEY, in_queue=queue, of_key=key, before=math.inf).scalars()
+        _RESTORE.run(self._connection, [(line, 0, None, seconds, blocker, None) for line in found])
+
+    def forfeit(self, queue: str, key: str, served: float, stride: float) -> None:
+        """Give new turns to a key's lines that have missed theirs, or they would all come before other keys."""
+        if found := self._run(_OF_KEY, in_queue=queue, of_key=key, before=served).scalars().all():
+            last = max(served, self._run(_LAST_TURN, in_queue=queue, of_key=key).scalar_one())
+            _POSTPONE.run(self._connection, [(line, last + n * stride) for n, line in enumerate(found, 1)])
 
     def wake(self, blockers: Sequence[str]) -> None:
         """Open the lines whose time has come, and the next few that wait for each of these freed slots."""

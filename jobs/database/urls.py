@@ -16,9 +16,12 @@ def read(value: object) -> str:
     """Tidy a URL into SQLAlchemy's form. An empty one means that there is no database."""
     url = str(value).strip().strip("\"'")
     if found := _POSTGRESQL.fullmatch(url):
-        if not re.match(r"([^/@]*@)?/", found[1]):  # With no host, it is a Unix socket.
-            read_url(f"postgresql://{found[1]}", "database_url", ("postgresql", "postgres"))
-        return f"postgresql+psycopg://{found[1]}"
+        rest = re.sub(
+            r"@(?=[^/?]*@)", "%40", found[1]
+        )  # SQLAlchemy would take the password's end for the host.
+        if not re.match(r"([^/@]*@)?/", rest):  # With no host, it is a Unix socket.
+            read_url(f"postgresql://{rest}", "database_url", ("postgresql", "postgres"))
+        return f"postgresql+psycopg://{rest}"
     if url.lower().startswith("sqlite:///"):
         path = url[len("sqlite:///") :]
         if path in ("", ":memory:") or "?" in path:

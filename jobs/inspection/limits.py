@@ -9,7 +9,7 @@ from jobs.app.runtime import get_broker
 from jobs.core.errors import ConfigError
 from jobs.core.limits import CONCURRENCY, EVERY_KEY, PAUSED, RATE, WEIGHT, DeclaredLimit, Limit, stored_key
 from jobs.core.options import check_count
-from jobs.core.queues import full_name
+from jobs.core.queues import GROUP, full_name
 from jobs.core.rates import parse_rate
 from jobs.core.text import suggest
 from jobs.middleware.holding import Holding
@@ -99,11 +99,11 @@ def declared() -> list[DeclaredLimit]:
 
 
 def keyed_queue(queue: str) -> str:
-    queues = {each.queue for each in declared() if each.keyed}
+    queues = {each.queue for each in declared() if each.has_keys}
     if (name := full_name(str(queue), queues)) not in queues:
         raise ConfigError(
             f"The queue {queue!r:.140} has no keys.{suggest(name, queues)} Give one of its actors fair_by, "
-            "order_by or a limit with per=, and start a worker or run: jobsctl declare MODULE"
+            "order_by (with several partitions) or a limit with per=, and start a worker or run: jobsctl declare MODULE"
         )
     return name
 
@@ -112,6 +112,9 @@ def _named(name: str, kind: str, known: list[DeclaredLimit]) -> list[DeclaredLim
     """An actor's limit, or else a shared one, which is best known by the actors that declare it."""
     name, known = str(name).strip(), [each for each in known if each.kind == kind]
     found = [each for each in known if each.actor == name] or [each for each in known if each.name == name]
+    groups = {each.queue for each in found if each.queue.startswith(GROUP)}
+    if len(groups) > 1 and len(names := sorted({each.name for each in found})) > 1:
+        raise ConfigError(f"Several groups have a subscriber {name!r}. Name one of: {', '.join(names)}")
     return sorted(found, key=lambda each: each.value is None)
 
 

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import closing, suppress
 from functools import partial
 
@@ -32,6 +32,7 @@ log = logging.getLogger("jobs.worker")
 _TICK = 0.1
 _FROZEN_TICKS = 25
 _AFTER_GRACE = 4.0
+_FOR_ERRANDS = 1.0
 _HEALTHY_AFTER = 10.0
 _MOST_FAILED_STARTS = 5
 # The application's directory comes onto the path only after our package is loaded, in case it has a jobs.py.
@@ -110,6 +111,7 @@ class Supervisor:
         self._next_start = 0.0
         self._quick_deaths = self._failed_starts = 0
         self._forks: set[str] = set()
+        self._errands: list[Future[None]] = []
         self._error: Error | None = None
 
     def run(self) -> None:
@@ -131,6 +133,7 @@ class Supervisor:
                 self._look_for_frozen()
         for number in _STOPS:  # Python drops its handlers as it exits, so a late signal would set the status.
             signal.signal(number, signal.SIG_IGN)
+        wait(self._errands, _FOR_ERRANDS)
         if self._error is not None:
             raise self._error
         log.info("Worker stopped.")
@@ -244,8 +247,8 @@ class Supervisor:
         accused = [job] if not child.ended and (job := child.board.on_loop()) else []
         if accused or child.claims:
             self._hold_inquest(accused, claims=child.claims)
-        if child.taker and not child.ended and self.settings is not None:
-            background.later(0, partial(_give_back_held_jobs, self.settings, child.taker))
+        if child.taker and not child.ended:
+            self._run_errand(partial(_speak_for, child.taker, alive=False))
         if not (self.stopping or child.retiring or child.fork):
             self._plan_restart(child)
         elif child.retiring and not child.replaced:
@@ -281,6 +284,8 @@ class Supervisor:
                 log.warning("Replacing process %d: a job holds the GIL past its time limit.", child.pid)
                 child.retiring = True
                 child.inquest = self._hold_inquest(list(filter(None, overdue)), overran=len(running) == 1)
+            elif running and child.taker and child.silent_ticks % _FROZEN_TICKS == 0:
+                self._run_errand(partial(_speak_for, child.taker, alive=True))
 
     def _hold_inquest(
         self, accused: Sequence[str], *, overran: bool = False, claims: Iterable[Claim] = ()
@@ -297,18 +302,23 @@ class Supervisor:
                 for claim in claims:
                     Lease(store, claim.key, "", token=claim.token, renewal=claim.renewal).end()
 
+        return self._run_errand(record)
+
+    def _run_errand(self, errand: Callable[[Settings], None]) -> Future[None]:
         assert self.settings is not None
-        return background.start(
-            "inquest", partial(background.attempt, "inquest", partial(record, self.settings))
+        run = background.start(
+            "errand", partial(background.attempt, "errand", partial(errand, self.settings))
         )
+        self._errands = [run, *(each for each in self._errands if not each.done())]
+        return run
 
 
-def _give_back_held_jobs(settings: Settings, taker: str) -> None:
-    """They would come back by themselves, but only when its lease ends."""
+def _speak_for(taker: str, settings: Settings, *, alive: bool) -> None:
+    """A dead process's held jobs go back at once. A frozen one keeps them while its jobs have time left."""
     from jobs.database import engine, takers
 
     with closing(engine.Database(settings.database_url, settings.namespace)) as database:
-        takers.leave(database, taker)
+        (takers.renew if alive else takers.leave)(database, taker)
 
 
 def restart_pause(quick_deaths: int, failed_starts: int) -> float:

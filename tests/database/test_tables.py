@@ -95,6 +95,7 @@ def test_fair_by_without_a_database_is_refused_and_neither_plain_workers_nor_sen
         ('"POSTGRESQL://db:6432/shop?sslmode=require"', "postgresql+psycopg://db:6432/shop?sslmode=require"),
         ("postgresql+psycopg2://db/shop", "postgresql+psycopg://db/shop"),
         ("postgresql:///shop?host=/run/postgresql", "postgresql+psycopg:///shop?host=/run/postgresql"),
+        ("postgresql://u:se@cret@db/shop", "postgresql+psycopg://u:se%40cret@db/shop"),
         ("sqlite:////var/jobs.db", "sqlite:////var/jobs.db"),
     ],
 )

@@ -132,3 +132,55 @@ def test_django_names_the_database_by_its_alias(app, postgres_url, engine):
             cursor.execute("SELECT value FROM jobs_limits")
             assert cursor.fetchall() == [("5/s",)]
     """)
+
+
+def test_what_a_dead_worker_had_taken_counts_as_ready_once_its_lease_is_over(database_app):
+    app = database_app
+    app.write(TASKS.replace("tenant=tenant)", "tenant=tenant); __import__('time').sleep(600)"))
+    tasks, worker = app.load(), app.worker()
+    tasks.deliver.send("acme")
+    app.wait_for("delivered")
+    worker.kill()
+    with jobs.configure().database.transaction() as connection:
+        connection.exec_driver_sql("UPDATE jobs_takers SET seen_at = seen_at - 15")
+    status(held=1, throttled=0)
+
+
+def test_subscribers_of_one_name_keep_their_own_limits(database_app):
+    source = """
+        import jobs
+
+        @jobs.subscriber("orders.*", group="{}", concurrency=1)
+        def handle(event: jobs.Event): ...
+    """
+    for group in ("billing", "shipping"):
+        database_app.write(source.format(group), group)
+        database_app.cli("declare", group, check=True)
+    database_app.configure()
+    jobs.set_limit("group:billing/handle", concurrency=2)
+    with pytest.raises(jobs.ConfigError, match="group:billing/handle, group:shipping/handle"):
+        jobs.set_limit("handle", concurrency=2)
+
+
+def test_a_queue_in_total_order_has_no_keys(database_app):
+    source = """
+        import jobs
+
+        jobs.queue("default", partitions=1)
+
+        @jobs.actor(order_by="{key}", %s)
+        def step(key): ...
+    """
+    database_app.write(source % "fair_by='{key}'", "fair")
+    assert "fair_by has no effect" in database_app.cli("declare", "fair").stderr
+    database_app.write(source % "")
+    database_app.load()
+    with pytest.raises(jobs.ConfigError, match="has no keys"):
+        jobs.pause("default", key="acme")
+
+
+def test_max_length_on_a_queue_of_plain_actors_asks_no_database(app):
+    app.env["JOBS_DATABASE_URL"] = f"sqlite:///{app.directory}/jobs.db"
+    app.write(TASKS.replace('rate_limit=jobs.Rate("1/h", per="{tenant}", name="hooks"), ', ""))
+    app.load().deliver.send("acme")
+    assert not (app.directory / "jobs.db").exists()

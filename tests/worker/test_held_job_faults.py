@@ -11,7 +11,7 @@ from support import wait_until
 pytestmark = pytest.mark.slow
 
 TASKS = """
-    import os, time
+    import ctypes, os, time
     import jobs, ledger
 
     @jobs.actor(fair_by="{tenant}")
@@ -25,8 +25,20 @@ TASKS = """
         os._exit(1)
 
     @jobs.actor(order_by="{key}")
-    def ordered(key, n):
+    def ordered(key, n, seconds=0):
         ledger.record("ordered", n=n)
+        time.sleep(seconds)
+
+    @jobs.actor(fair_by="{tenant}")
+    def greedy(tenant):
+        ledger.record("greedy")
+        ctypes.PyDLL(None).sleep(22)  # With the GIL, for longer than a lease and a sweep.
+
+    @jobs.actor(fair_by="{tenant}", order_by="{order}", queue_name="orders")
+    def step(tenant, order):
+        ledger.record("step", tenant=tenant)
+        while tenant == "blocker" and not os.path.exists("enough"):
+            time.sleep(0.02)
 
     @jobs.actor(concurrency=100)
     def wide(n):
@@ -112,6 +124,53 @@ def test_a_frozen_worker_loses_its_jobs_to_another_and_then_works_again(database
     tasks.fair.send("acme", 1)
     database_app.wait_for("fair", n=1)
     wait_until(is_empty)
+
+
+def test_a_job_that_holds_the_gil_for_longer_than_a_lease_runs_once(app, postgres_url):
+    app.env["JOBS_DATABASE_URL"] = postgres_url
+    app.write(TASKS)
+    app.worker("--processes", "2", "--threads", "1", "--queues", "default")
+    app.load().greedy.send("acme")
+    app.wait_for("greedy")
+    wait_until(is_empty, 60, interval=0.5)
+    assert len(app.records("greedy")) == 1
+
+
+def test_a_process_that_is_cut_off_stops_its_ordered_jobs_before_another_takes_them(app, postgres_url, proxy):
+    link = proxy(postgres_url)
+    app.write(TASKS)
+    app.env["JOBS_DATABASE_URL"] = link.url
+    app.worker()
+    app.env["JOBS_DATABASE_URL"] = postgres_url
+    tasks = app.load()
+    with jobs.bulk():
+        for n in range(30):
+            tasks.ordered.send("key", n, 1.5)
+    cut_off = app.wait_for("ordered", 2)[0]["pid"]
+    link.refuse()
+    app.worker()
+    wait_until(lambda: sum(each["pid"] != cut_off for each in app.records("ordered")) >= 3, 60, interval=0.5)
+    starts = [each["pid"] == cut_off for each in app.records("ordered")]
+    assert starts == sorted(starts, reverse=True)
+
+
+def test_a_tenant_with_many_lines_earns_no_credit_while_it_is_paused(database_app, tasks):
+    app, database = database_app, jobs.configure().database
+    worker = app.worker("--threads", "1", "--queues", "orders")
+    jobs.pause("orders", key="many")
+    worker.wait_for_log("is paused")
+    with jobs.bulk():
+        for n in range(300):
+            tasks.step.send("many", n)
+            tasks.step.send("other", "one")
+    app.wait_for("step", 300, 60)
+    tasks.step.send("blocker", "blocker")
+    app.wait_for("step", tenant="blocker")
+    jobs.resume("orders", key="many")
+    tasks.step.send("quiet", "quiet")
+    wait_until(lambda: any(each.key == "quiet" for each in lines.read(database)))
+    (app.directory / "enough").touch()
+    assert [each["tenant"] for each in app.wait_for("step", 602, 60)][301:].index("quiet") < 200
 
 
 def test_one_line_behind_a_wide_limit_leaves_no_worker_idle(database_app, tasks):

@@ -6,6 +6,7 @@ import pytest
 
 import jobs
 from jobs.database import lines
+from jobs.inspection.limits import drop_key
 from support import wait_until
 
 TASKS = """
@@ -53,6 +54,13 @@ TASKS = """
             ledger.record("failed", n=n, attempt=jobs.current().attempt)
             raise ConnectionError
         work("ordered", key=key, n=n)
+
+    @jobs.actor(order_by="{key}", queue_name="ordered", min_backoff="1h", max_backoff="1h")
+    def patient(key: str, n: int, until: str = "."):
+        ledger.record("patient", key=key, n=n)
+        wait_until_exists(until)
+        if n < 0:
+            raise ConnectionError
 
     jobs.queue("ordered", partitions=2)
 
@@ -209,6 +217,32 @@ def test_an_ordered_key_that_fails_waits_alone_and_keeps_its_order(app, tasks):
     for key, count in [("down", 520), *((key, 10) for key in keys)]:
         events = [(each["event"], each["n"]) for each in app.records(key=key)]
         assert events == [(event, n) for n in range(count) for event in ("ordered", "ordered ended")]
+
+
+def test_an_ordered_job_in_its_backoff_can_be_hurried_and_cancelled(app, tasks):
+    def backs_off():
+        backlog = lines.backlogs(jobs.configure().database).get("ordered")
+        return backlog and backlog.blocked.get("retry") == 2
+
+    failing, _ = send_all(tasks.patient, [("sick", -1), ("sick", 1)])
+    wait_until(backs_off)
+    jobs.reschedule(failing)
+    app.wait_for("patient", 2, key="sick")
+    wait_until(backs_off)
+    jobs.cancel(failing)
+    assert [each["n"] for each in app.wait_for("patient", 3, key="sick")] == [-1, -1, 1]
+
+
+def test_dropping_a_key_reaches_the_jobs_that_a_process_has_at_hand(app, tasks):
+    send_all(tasks.patient, [("gone", n, "dropped") for n in range(10)])
+    wait_until(lambda: sum(each.key == "gone" for each in lines.read(jobs.configure().database)) == 10)
+    app.wait_for("patient", key="gone")
+    assert drop_key("ordered", "gone") == 10
+    jobs.pause("ordered", key="later")  # Both processes know of the drop once they obey a later change.
+    wait_until(lambda: app.worker_process.log.count("'later' of the queue ordered is paused") == 2)
+    (app.directory / "dropped").touch()
+    tasks.patient.send("gone", 10)
+    assert [each["n"] for each in app.wait_for("patient", 2, key="gone")] == [0, 10]
 
 
 def test_a_breaker_holds_its_key_and_lets_it_go(app, tasks):

@@ -11,6 +11,7 @@ from jobs.backends.outgoing import OutgoingLetter
 from jobs.core import background, dead_letter, retry_state, sensitive
 from jobs.core.errors import Error
 from jobs.core.job import Job
+from jobs.core.lines import HURRIED, RETRY
 from jobs.core.queues import WorkQueue
 from jobs.database.taking import Return, Taken
 
@@ -21,7 +22,6 @@ LONGEST_PARK = 300.0  # No line is stranded, even if the change that should wake
 
 
 class HeldDelivery:
-    delayed = False
     gate: OpenGate | None = None  # None if nothing stands between it and a thread.
     refusal: tuple[float, str] | None = None  # For how long a guard has refused it, and the blocker.
     slot: str | None = None  # The blocker that its end frees.
@@ -39,6 +39,11 @@ class HeldDelivery:
     @property
     def live(self) -> bool:
         return self._gates.jobs.get(self.id) is self
+
+    @property
+    def delayed(self) -> bool:
+        """Whether it is due, whatever its own time says."""
+        return self.must_leave or HURRIED in self.headers
 
     def admitted(self, slot: str | None) -> None:
         self.slot = slot
@@ -82,8 +87,9 @@ class HeldDelivery:
 
     def hold(self, job: Job, seconds: float | None) -> None:
         if seconds is not None:
+            self.headers = {name: value for name, value in self.headers.items() if name != HURRIED}
             self.keep(job.state["retry_state"])
-            self.refusal = seconds, "retry"
+            self.refusal = seconds, RETRY
         self.release()
 
     def finish(self, job: Job) -> None:

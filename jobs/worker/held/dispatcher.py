@@ -15,7 +15,7 @@ from jobs.core import background
 from jobs.core.envelope import new_id
 from jobs.core.errors import Error
 from jobs.core.limits import PAUSED, WEIGHT, Limit, blocker
-from jobs.core.lines import Line, deal, unpack_gate
+from jobs.core.lines import LEASE, Line, deal, unpack_gate
 from jobs.core.logs import OutageLog
 from jobs.core.queues import WorkQueue
 from jobs.database import limits, lines, takers
@@ -39,6 +39,7 @@ _SETTLE = 0.1
 _HUNG = 5
 _REFRESH = 0.5
 _SWEEP = 3.0
+_LONGEST_GAP = LEASE / 2  # Between two renewals, unless something is wrong.
 _LONGEST_WAIT = 1.0  # A job that has found no thread by then goes back, for another worker.
 _MOST_JOBS = 500
 _MOST_LOGGED = 10
@@ -95,10 +96,11 @@ class Dispatcher:
         self._taker = ""
         self._own: set[int] = set()  # The lines that the database has as ours.
         self._changes: list[Limit] = []
+        self._earlier_changes: list[Limit] = []
         self._in_doubt = self._expiring = self._settling = False
         self._silent = 0
         self._settled = self._refreshed = self._swept = 0.0
-        self._sound_since = math.inf
+        self._renewed = self._sound_since = -math.inf
         self._thread = background.Periodic("dispatcher", self._work, 0)
 
     def start(self) -> None:
@@ -131,13 +133,11 @@ class Dispatcher:
             self._step()
             self._outage.note(None)
         except _Evicted:
-            log.warning(
-                "This process was silent for %d s, so its held jobs have gone to others.", takers.LEASE
-            )
+            log.warning("This process was silent for %d s, so its held jobs have gone to others.", LEASE)
             self.gates.reset()
             self._taker, self._own = "", set()
         except Exception as error:
-            self._in_doubt, self._sound_since = True, math.inf
+            self._in_doubt = True
             if not isinstance(error, Error):
                 log.exception("Unexpected error on the dispatcher thread.")
             self._outage.note(error)
@@ -166,7 +166,7 @@ class Dispatcher:
     def _sign_on(self) -> None:
         self._broker.find(Holding).declare_limits()
         takers.join(self._database, taker := new_id())
-        self._taker, self._refreshed = taker, 0.0
+        self._taker, self._refreshed, self._swept = taker, 0.0, 0.0
         self._joined(taker)
 
     def _sign_off(self) -> None:
@@ -209,11 +209,9 @@ class Dispatcher:
             with self._database.transaction(by_index=True) as connection:
                 round = Round(connection, self._database.namespace, self._taker)
                 self._settle(round, news)
-                changes = (
-                    limits.refresh(connection, self._database.namespace, self._broker.limits)
-                    if refresh
-                    else []
-                )
+                if refresh:
+                    self._changes += limits.refresh(connection, self._database.namespace, self._broker.limits)
+                    self.gates.cancel(round.cancelled() if self.gates.jobs else ())
                 expired = (
                     round.take_expired(self._may_expire(), _MOST_JOBS) if refresh or self._expiring else {}
                 )
@@ -241,7 +239,7 @@ class Dispatcher:
         for name, jobs in expired.items():
             self.gates.add(self._served[name].queue, jobs, must_leave=True)
         if refresh:
-            self._apply(changes, now)
+            self._apply(now)
 
     def _settle(self, round: Round, news: Settlement) -> None:
         if (self._in_doubt or news.done or news.returns) and not round.renew():
@@ -264,8 +262,9 @@ class Dispatcher:
         full = [name for name, left in rooms.items() if not left]
         fronts = round.fronts(queue, room, [name.gate for name in full], [name.line for name in full])
         known, strict = self._broker.limits, set[int]()
-        paused = [line for line in fronts if known.is_paused(queue, line.key)]
-        round.park([(line.id, LONGEST_PARK, blocker(PAUSED, queue, line.key)) for line in paused])
+        paused = {line.key for line in fronts if known.is_paused(queue, line.key)}
+        for key in paused:
+            round.park(queue, key, LONGEST_PARK, blocker(PAUSED, queue, key))
         names = {line.id: self.gates.name_of(queue, line) for line in fronts}
 
         def has_room(line: Line) -> bool:
@@ -276,34 +275,40 @@ class Dispatcher:
                 strict.add(line.id)
             return left >= 0
 
-        ready = [line for line in fronts if not known.is_paused(queue, line.key)]
-        picks = (
-            deal(ready, room, round.served(queue), partial(known.weight, queue), has_room) if ready else []
-        )
+        ready = [line for line in fronts if line.key not in paused]
+        turn, weight = round.served(queue) if ready else 0.0, partial(known.weight, queue)
+        late = len(ready) == room and ready[-1].turn < turn
+        crowds = {line.key for line in ready if line.last_turn > line.turn} if late else ()
+        picks = deal(ready, room, turn, weight, has_room)
         taken = round.take(queue, picks, strict) if picks else []
+        for key in crowds:
+            round.forfeit(queue, key, turn, 1 / weight(key))
         own.update(each.line.id for each in taken if each.line.id in strict)
         if len(taken) == room or (paused and len(fronts) == room):
             served.look_at = 0.0
         return taken
 
-    def _apply(self, changes: list[Limit], now: float) -> None:
+    def _apply(self, now: float) -> None:
         """Lines are woken twice for a change, since a refusal under the old limit may still be on its way."""
-        for change in changes[:_MOST_LOGGED] if self._refreshed else ():
-            log.info("%s", change)
-        changes = [change for change in changes if change.kind != WEIGHT] if self._refreshed else []
-        recent, self._changes, self._refreshed = self._changes + changes, changes, now
-        if recent:
+        changes = self._changes if self._refreshed else []
+        if recent := [change for change in self._earlier_changes + changes if change.kind != WEIGHT]:
             lines.wake(self._database, recent)
             for name in self._served:
                 self.nudge(name)
+        for change in changes[:_MOST_LOGGED]:
+            log.info("%s", change)
+        self._earlier_changes, self._changes, self._refreshed = changes, [], now
 
     def _sweep(self, now: float) -> None:
-        """After an outage every process has been silent, so nobody is taken for dead until a lease has passed."""
-        self._swept, self._sound_since = now, min(self._sound_since, now)
-        with self._database.transaction() as connection:
-            if not Round(connection, self._database.namespace, self._taker).renew():
-                raise _Evicted
-        if now - self._sound_since >= takers.LEASE and (count := takers.reap(self._database)):
+        """After an outage or a stall every process has been silent, so for a lease nobody is taken for dead."""
+        self._swept = now
+        if not takers.renew(self._database, self._taker):
+            raise _Evicted
+        self.gates.trust(until=now + _LONGEST_GAP)
+        if (answered := time.monotonic()) - self._renewed > _LONGEST_GAP:
+            self._sound_since = answered
+        self._renewed = now
+        if answered - self._sound_since >= LEASE and (count := takers.reap(self._database, self._taker)):
             log.warning("%d held jobs of a silent process have gone back to their lines.", count)
         lines.prune(self._database)
 

@@ -12,7 +12,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -96,6 +96,7 @@ class Gates:
         self._gates: dict[GateName, OpenGate] = {}
         self._resting: dict[OpenGate, HeldDelivery] = {}  # With the job that was refused, oldest first.
         self._news = Settlement([], [], [], set())
+        self._trusted_until = 0.0
 
     def name_of(self, queue: str, line: Line) -> GateName | None:
         """None if the line's jobs can all run at once."""
@@ -188,6 +189,18 @@ class Gates:
                 self._resting.pop(gate, None)
                 self._advance(gate)
 
+    def cancel(self, ids: Iterable[int]) -> None:
+        """Those that have not started are dropped when their turn comes."""
+        for job in filter(None, map(self.jobs.get, ids)):
+            job.cancelled = job.must_leave = True
+
+    def trust(self, until: float) -> None:
+        """No ordered job starts after that time, since its line may soon be another process's."""
+        with self._lock:
+            self._trusted_until = until
+            for gate in [each for each in self._gates.values() if each.name.ordered]:
+                self._advance(gate)
+
     @property
     def has_news(self) -> bool:
         return any(self._news)
@@ -221,7 +234,9 @@ class Gates:
         """Offer the next job to a thread, if its turn has come."""
         queue, limits = gate.name.queue, self.broker.limits
         while gate.waiting and gate not in self._resting:
-            if (gate.strict and gate.offered) or (gate.name.ordered and gate.running):
+            if gate.strict and gate.offered:
+                return
+            if gate.name.ordered and (gate.running or time.monotonic() > self._trusted_until):
                 return
             if limits.is_paused(queue, (job := gate.waiting[0]).key):
                 job.refusal = LONGEST_PARK, blocker(PAUSED, queue, job.key)

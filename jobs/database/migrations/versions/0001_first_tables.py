@@ -29,7 +29,8 @@ def upgrade() -> None:
         sa.Column("queue", sa.Text(), nullable=False),
         sa.Column("keyed", sa.Boolean(), nullable=False),
         sa.Column("value", sa.Text(), nullable=True),
-        sa.PrimaryKeyConstraint("namespace", "kind", "actor"),
+        sa.Column("has_keys", sa.Boolean(), nullable=False),
+        sa.PrimaryKeyConstraint("namespace", "kind", "actor", "queue"),
     )
     op.create_table(
         "jobs_held",
