@@ -138,6 +138,7 @@ def backlog(url):
 @contextmanager
 def database(kind, request, directory):
     """The URL of a new database, for a fixture of any scope."""
+    kind = kind.partition(",")[0]
     if kind == "sqlite":
         yield f"sqlite:///{directory}/data.sqlite3"
         return
