@@ -65,7 +65,9 @@ def busiest(queue: str, text: str) -> Row:
         rest = list(dict.fromkeys(matching))
         rows = _rows(name, top[:count] + rest[:count], own, values)
         more = max(len(top), len(rest)) > count
-        return {"name": name, "held": held[name], "keyed": name in keyed, "keys": rows, "more": more}
+        listed = sum(row["held"] for row in rows)  # Counted later than the queue was, and the two must agree.
+        total = max(listed, held[name]) if text or len(top) > count else listed
+        return {"name": name, "held": total, "keyed": name in keyed, "keys": rows, "more": more}
 
     return {"queues": [*map(section, names[:_MOST_QUEUES])], "others": names[_MOST_QUEUES:]}
 

@@ -73,7 +73,7 @@ def test_schedules_come_in_pages_and_a_changed_one_is_left_alone(tenants, board)
     assert [each.paused for each in jobs.schedules()] == [False] * 52
 
 
-def test_a_drop_spares_the_jobs_that_were_not_on_the_screen(tenants, board):
+def test_a_drop_spares_a_later_job_which_can_then_be_hurried(tenants, board):
     for number in range(4):  # The rate lets the first one through.
         tenants.deliver.send("spam", number)
     parked = {"held": 3, "blocked_by": "rate_limit"}.items()
@@ -85,6 +85,11 @@ def test_a_drop_spares_the_jobs_that_were_not_on_the_screen(tenants, board):
     board.wait(
         "jobs", lambda answer: [job["id"] for job in answer["jobs"]] == [later], state="held", queue="hooks"
     )
+
+    def hurried(job):  # A worker may have it in hand for a moment.
+        return "is tried next" in board.act("job/run", id=later, version=job["version"]).text
+
+    board.wait("job", hurried, id=later)
 
 
 def test_one_setting_of_one_key_is_changed_unless_it_has_changed(tenants, board):

@@ -81,8 +81,9 @@ DJANGO = """
 @pytest.mark.parametrize("source", [FLASK, DJANGO], ids=["flask", "django"])
 def test_it_is_mounted_behind_the_applications_login(app, source):
     app.write(source, "website")
+    app.env["JOBS_DATABASE_URL"] = f"sqlite:///{app.directory}/jobs.db"
     app.configure()
-    jobs.send("anything", queue_name="emails")
+    jobs.schedule("yearly", jobs.send("anything", queue_name="emails"), cron="0 9 1 1 *")
     port = free_port()
     options = ["--preload", "--workers", "2", "--bind", f"127.0.0.1:{port}"]
     app.start(sys.executable, "-m", "gunicorn", *options, "website:app")
@@ -109,6 +110,9 @@ def test_it_is_mounted_behind_the_applications_login(app, source):
     mounted.wait_for_queue("emails", ready=1, paused=False)
     assert mounted.act("pause", {"Origin": site.url.rstrip("/")}, queue="emails").status == 200
     mounted.wait_for_queue("emails", paused=True)
+    (seen,) = read_only.wait("schedules", lambda found: found["schedules"], q="year")
+    assert read_only.act("schedule/remove", name="yearly", version=seen["version"]).status == 403
+    assert "Removed" in mounted.act("schedule/remove", name="yearly", version=seen["version"]).json["message"]
 
 
 def test_it_cannot_be_mounted_without_a_login():

@@ -40,4 +40,4 @@ const noDatabase = (what) =>
   );
 
 export const historyIsOff = () =>
-  notice("info", h("strong", "The history is off,"), " or has no entry yet, so only held jobs can be found. Set ", h("code", "JOBS_HISTORY=7d"), " for senders and workers.");
+  notice("info", h("strong", "The history is off,"), " or has no entry yet, so only held jobs can be found, and positional arguments are named 0, 1 and so on. Set ", h("code", "JOBS_HISTORY=7d"), " for senders and workers.");
