@@ -29,7 +29,7 @@ export const isTroubled = (queue) => ["warn", "info"].includes(STATES[queue.stat
 export const queueLink = (name) => h("a", { href: link("queues", { queue: name }) }, name);
 
 export const jobLink = (id, props) => (settings.database ? h("a", { ...props, href: link("job", { id }) }, id) : id);
-export const keysLink = (queue) => h("a.button", { href: link("keys", { queue }) }, icon("key"), "Busiest keys");
+export const keysLink = (queue) => h("a.row.onward", { href: link("keys", { queue }) }, icon("key"), "Busiest keys");
 
 export const heading = (title, text, ...tools) =>
   h("header.heading", { key: "heading" }, h("", h("h1", title), h("p.muted", text)), h(".tools", tools));

@@ -35,7 +35,7 @@ function section({ name, held, keyed, keys, more }, live, q, brief) {
     { name: "Waits for", kind: "prose", cell: (row) => (row.paused ? badge("Paused", "info") : cause(row, live)) },
     { name: "Limits", kind: "prose wide", cell: limits },
     { name: "Weight", kind: "number wide", cell: ({ weight }) => h("span", { class: !weight.own && "faint" }, weight.value) },
-    { name: "Action", kind: "action wide", cell: (row) => keyed && row.key && h(".buttons", h("a.button", { href: link("key", { queue: name, key: row.key }) }, "Limits"), pauseButton(row)) },
+    { name: "Action", kind: "action wide", cell: (row) => keyed && row.key && !settings.read_only && h(".buttons", h("a.button", { href: link("key", { queue: name, key: row.key }) }, "Limits"), pauseButton(row)) },
   ];
   const none = q ? ["No such key has held jobs or a setting. ", keyed && keyLink(name, q, `Open the key “${q}”`)] : "No job is held, and no key has a setting of its own.";
   const rest = brief ? h("a", { href: link("keys", { queue: name, q }) }, "See more of its keys") : "There are more. Search to find them.";
