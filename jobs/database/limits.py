@@ -34,7 +34,9 @@ def write(database: Database, changes: Sequence[Limit]) -> None:
 def refresh(connection: sa.Connection, namespace: str, known: Limits) -> list[Limit]:
     """Bring what a process knows up to date, and return what has changed."""
     query = sa.select(*_FIELDS, limits.c.revision).where(limits.c.namespace == namespace)
-    rows = connection.execute(query.where(limits.c.revision > known.revision)).all()
+    rows = connection.execute(
+        query.where(limits.c.revision > known.revision).order_by(limits.c.revision)
+    ).all()
     known.update(changes := [Limit(*row[:-1]) for row in rows])
     known.revision = max((row.revision for row in rows), default=known.revision)
     return changes

@@ -295,7 +295,7 @@ class Dispatcher:
             lines.wake(self._database, recent)
             for name in self._served:
                 self.nudge(name)
-        for change in changes[:_MOST_LOGGED]:
+        for change in [each for each in self._changes if self._refreshed or each.value][-_MOST_LOGGED:]:
             log.info("%s", change)
         self._earlier_changes, self._changes, self._refreshed = changes, [], now
 
