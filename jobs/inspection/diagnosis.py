@@ -54,7 +54,7 @@ def explain(
         yield from _quarantined(queue.name, workers)
         yield from _breakers(queue.name, [each for each in breakers if each.queue == queue.name])
         causes = Counter(throttled.get(queue.name, {})) + Counter(queue.held_by)
-        yield from _throttled(queue.name, causes, actors.get(queue.name, ()))
+        yield from _throttled(queue, causes, actors.get(queue.name, ()))
         yield from _remarks(queue)
 
 
@@ -160,7 +160,8 @@ def _breakers(name: str, breakers: Sequence[OpenBreaker]) -> Iterator[Finding]:
         yield Finding("problem", "breaker", f"{name} has {plural(more, 'more open breaker')}.", name)
 
 
-def _throttled(name: str, throttled: Mapping[str, int], told: Told) -> Iterator[Finding]:
+def _throttled(queue: QueueStatus, throttled: Mapping[str, int], told: Told) -> Iterator[Finding]:
+    name = queue.name
     actors = [actor for each in told for actor in (each or {}).values() if actor.queue == name]
     for guard, count in sorted(throttled.items()):
         text = f"{name} is throttled: {plural(count, 'job')} held back by {_GUARDS.get(guard, guard)}."
@@ -169,6 +170,8 @@ def _throttled(name: str, throttled: Mapping[str, int], told: Told) -> Iterator[
             {f"{actor} is limited to {value}." for actor, kind, value in found if guard in (kind, "line")}
         )
         more = [f"And {len(limits) - _MOST_LIMITS} more."] * (len(limits) > _MOST_LIMITS)
+        if limits and queue.held:
+            more.append("That is in the code. For changes at run time: jobsctl limit list")
         yield Finding("note", "throttled", " ".join([text, *limits[:_MOST_LIMITS], *more]), name)
 
 

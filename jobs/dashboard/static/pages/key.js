@@ -56,7 +56,7 @@ function setting({ queue, key }, limit) {
 function dropButton({ queue, key, held, newest }) {
   const question = {
     title: `Drop ${plural(held, "held job")} of ${key}?`,
-    text: "They are cancelled, and this cannot be undone. Jobs that a worker has taken, and those that arrive from now on, still run.",
+    text: "They are cancelled, and this cannot be undone. Jobs that have started, and those that arrive from now on, still run.",
     verb: "Drop",
     danger: true,
     path: "key/drop",
