@@ -27,8 +27,8 @@ def no_order() -> None:
 def no_inbox() -> None:
     from jobs.contrib.sqlalchemy import inbox
 
-    record_for = inbox.record_for
-    inbox.record_for = lambda key: record_for(uuid.uuid4())
+    records_for = inbox.records_for
+    inbox.records_for = lambda key: records_for(uuid.uuid4())
 
 
 BUGS = {"early-ack": early_ack, "no-order": no_order, "no-inbox": no_inbox}

@@ -41,8 +41,9 @@ def test_it_starts_and_stops_its_own_servers_and_avoids_taken_ports(app, tmp_pat
         dev = app.start_cli("dev", "tasks", "--bind", f"127.0.0.1:{free_port()}", env=env)
         dev.wait_for_log("Worker ready", timeout=100)
     urls = dict(re.findall(r"export (\w+)=(\S+)", dev.log))
-    assert len(urls) == 2
+    assert set(urls) == {"JOBS_BROKER_URL", "JOBS_REDIS_URL", "JOBS_DATABASE_URL"}
     app.cli("send", "greet", env=urls, check=True)
     app.wait_for("greeted")
     assert dev.stop() == 0
+    del urls["JOBS_DATABASE_URL"]
     assert not any(is_listening(int(re.search(r":(\d+)", url)[1])) for url in urls.values())

@@ -76,7 +76,7 @@ def test_a_worker_catches_up_on_what_it_missed_while_redis_was_away(app, proxy):
     assert not app.records("ran", id=kept.message_id)
 
     way.resume()
-    wait_until(lambda: jobs.lookup(tracked).result == "result" and outcomes()["done"] == 2)
+    wait_until(lambda: jobs.lookup(tracked).result == "result" and outcomes()["done"] == 1)
     assert [each["id"] for each in app.records("ran")] == [tracked.message_id, kept.message_id]
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import time
 import urllib.request
 
 import pika
@@ -36,9 +37,10 @@ def clean_broker(rabbitmq, namespace):
     with pika.BlockingConnection(pika.URLParameters(rabbitmq.url)) as connection:
         channel = connection.channel()
         # Messages move down the delay queues, so purging downwards catches those that move meanwhile.
-        for level in reversed(range(28)):
-            if f"{delays}{level}" in queues:
-                channel.queue_purge(f"{delays}{level}")
+        # A purge spares those that have expired and are not yet forwarded, so it is repeated until it finds none.
+        levels = [name for level in reversed(range(28)) if (name := f"{delays}{level}") in queues]
+        while sum(channel.queue_purge(name).method.message_count for name in levels):
+            time.sleep(0.2)
         for name in disposable(queues):
             channel.queue_delete(name)
         for name in disposable(exchanges):
