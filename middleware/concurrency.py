@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+from jobs.core import background
 from jobs.core.job import Job
 from jobs.core.keys import KeySpec
 from jobs.core.limits import CONCURRENCY
@@ -15,6 +18,10 @@ from jobs.middleware.scopes import LimitGuard, check_name
 from jobs.redis import throttled
 from jobs.redis.leases import DEFAULT_LEASE, Lease, new_token, parse_lease
 from jobs.redis.lua import CLOCK
+
+# A held job hands its slot to the next in its process, which spares both a trip to Redis. Other processes may
+# want it too, so it goes back to Redis once it is this many seconds old, or has lain unused for that long.
+_HANDED_ON_FOR = 0.2
 
 # KEYS[2] holds each holder with the end of its lease. KEYS[3] has the time of the latest `start`, the `mean`
 # time that a slot is held, and the end of the `line`. Nobody can tell when a slot will be free, so waiting jobs
@@ -31,7 +38,8 @@ if redis.call('ZCARD', KEYS[2]) < limit or redis.call('ZSCORE', KEYS[2], token) 
   return 'run'
 end
 local pace = redis.call('HMGET', KEYS[3], 'start', 'mean', 'line')
-local gap = math.max(pace[1] and now - pace[1] or 60000, (pace[2] or 0) / limit)
+local unseen = ARGV[1] == '' and {_HANDED_ON_FOR * 1000} or 0
+local gap = math.max(pace[1] and now - pace[1] - unseen or 60000, (pace[2] or 0) / limit)
 local step = math.min(math.max(gap / 4, 2), 5000)
 local line = math.max(tonumber(pace[3]) or now, now)
 if line - now > math.min(math.max(4 * gap, 10000), 120000) then step = math.min(step, 20) end
@@ -80,9 +88,23 @@ class Concurrency:
         return self.limit
 
 
+class _Slot(NamedTuple):
+    lease: Lease
+    pace: str
+    taken: float
+    held: float = 0.0  # For how many milliseconds its last job ran.
+
+    def free(self) -> None:
+        self.lease.release(_FREE, self.pace, self.held)
+
+
 class ConcurrencyLimit(LimitGuard[Concurrency]):
     kind = CONCURRENCY
     exclusive = settable = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._spare: dict[tuple[str, int], _Slot] = {}  # By the limit's key and value.
 
     def read(self, given: Any) -> Concurrency:
         return given if isinstance(given, Concurrency) else Concurrency(given)
@@ -96,17 +118,32 @@ class ConcurrencyLimit(LimitGuard[Concurrency]):
     def admit(self, job: Job) -> Outcome | None:
         if (limit := self.limit_of(job)) is None:
             return None
-        store, scope, token = self.broker.store, self.scope(job.actor_name), new_token()
+        store, scope = self.broker.store, self.scope(job.actor_name)
         name = scope.redis_key(store, scope.key(job))
-        pace = store.key("pace", name.partition(":")[2])
-        answer = throttled.ask(self.broker, _TAKE, job, [name, pace], token, limit._millis, limit.limit)
-        if answer != "run":
-            return Defer(float(answer), "concurrency")
-        label = f"a concurrency slot of {job.actor_name}"
-        lease = Lease(store, name, label, limit._millis, token, _RENEW).keep()
-        job.claim("concurrency", lambda: lease.release(_FREE, pace, job.duration * 1000))
+        if (slot := self._spare.pop((name, limit.limit), None)) is None:
+            pace, token = store.key("pace", name.partition(":")[2]), new_token()
+            answer = throttled.ask(self.broker, _TAKE, job, [name, pace], token, limit._millis, limit.limit)
+            if answer != "run":
+                return Defer(float(answer), "concurrency")
+            label = f"a concurrency slot of {job.actor_name}"
+            lease = Lease(store, name, label, limit._millis, token, _RENEW).keep()
+            slot = _Slot(lease, pace, time.monotonic())
+        job.claim("concurrency", partial(self._leave, job, (name, limit.limit), slot))
         return None
 
     def conclude(self, job: Job, outcome: Outcome) -> Outcome:
         job.release("concurrency")  # The next job need not wait for this one's confirms.
         return outcome
+
+    def _leave(self, job: Job, name: tuple[str, int], slot: _Slot) -> None:
+        slot = slot._replace(held=job.duration * 1000)
+        wanted = job.started and job.held is not None and job.held.followed
+        young = time.monotonic() - slot.taken < _HANDED_ON_FOR
+        if wanted and young and self._spare.setdefault(name, slot) is slot:
+            background.later(_HANDED_ON_FOR, partial(self._free_unused, name, slot))
+        else:
+            slot.free()
+
+    def _free_unused(self, name: tuple[str, int], slot: _Slot) -> None:
+        if self._spare.get(name) is slot and (unused := self._spare.pop(name, None)):
+            unused.free()

@@ -40,6 +40,10 @@ TASKS = """
     def narrow(n: int):
         work("narrow", 0.005, n=n)
 
+    @jobs.actor(concurrency=jobs.Concurrency(1, name="single", lease="1h"), idempotency_key="{n}", queue_name="narrow")
+    def once(n: int):
+        work("once", 0.02, n=n)
+
     @jobs.actor(rate_limit=jobs.Rate("1/h", per="{tenant}", name="hooks"), queue_name="rated", max_retries=0)
     def rated(tenant: str, n: int = 0):
         work("rated", tenant=tenant, n=n)
@@ -151,6 +155,14 @@ def test_jobs_behind_a_concurrency_limit_start_in_order_one_at_a_time(app, tasks
     started = [each["n"] for each in events[::2]]
     assert sorted(started) == list(range(150))
     assert sum(later < earlier for earlier, later in itertools.pairwise(started)) <= 5
+
+
+def test_a_slot_that_is_passed_to_a_job_that_does_not_run_comes_back(app, tasks):
+    send_all(tasks.once, [[n] for n in (1, 2, 3, 3, 3)])
+    app.wait_for("once ended", 3)
+    store = jobs.configure().store
+    wait_until(lambda: not held("narrow") and not store.client.keys(store.key("concurrency-shared", "*")))
+    assert len(app.records("once")) == 3
 
 
 def test_a_limit_set_at_run_time_frees_one_key_and_clearing_it_holds_the_key_again(app, tasks):

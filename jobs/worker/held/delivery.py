@@ -45,6 +45,11 @@ class HeldDelivery:
         """Whether it is due, whatever its own time says."""
         return self.must_leave or HURRIED in self.headers
 
+    @property
+    def followed(self) -> bool:
+        """Whether another job in this process waits behind the same limits."""
+        return self.gate is not None and bool(self.gate.waiting or self.gate.offered)
+
     def admitted(self, slot: str | None) -> None:
         self.slot = slot
         self._gates.admit(self)
