@@ -12,7 +12,9 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import wait
+from contextlib import suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 import psutil
@@ -59,9 +61,16 @@ class Stop:
     def __init__(self) -> None:
         self.deadline = math.inf
         self.asked = False
+        self._asks: SimpleQueue[None] = SimpleQueue()
 
     def ask(self, grace: float) -> None:
         self.asked, self.deadline = True, min(self.deadline, time.monotonic() + grace)
+        self._asks.put(None)
+
+    def sleep(self, seconds: float) -> None:
+        """It ends early for a stop, or a job that the same signal cut short would start here again."""
+        with suppress(Empty):
+            self._asks.get(timeout=seconds)
 
 
 class Worker:
@@ -135,7 +144,7 @@ class Worker:
                 self._tell(News(report=self.report()))
             self._timeouts.check()
             self._attend_to_suspects()
-            time.sleep(_TICK if ready and not self.draining else 0.005)
+            self._stop.sleep(_TICK if ready and not self.draining else 0.005)
         self._shut_down()
 
     def report(self) -> Report:
