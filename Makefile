@@ -10,16 +10,19 @@ PIN := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --custom-
 # They mostly wait, so three run at once, each with servers of its own.
 PYTEST := $(BIN)/python -m compileall -q jobs middleware benchmarks tests/support && $(BIN)/pytest --numprocesses 3 --dist loadfile
 
-.PHONY: demo test test-slow test-all test-oldest test-newest check format venv venv-benchmarks pin
+.PHONY: demo test test-slow test-long test-all test-oldest test-newest check format venv venv-benchmarks pin
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not long" $(ARGS)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow $(ARGS)
+
+test-long: $(READY)
+	$(PYTEST) -m long $(ARGS)
 
 test-all: $(READY)
 	$(PYTEST) $(ARGS)

@@ -127,6 +127,7 @@ def test_one_job_keeps_its_own_result_and_ignores_a_pipe(harness):
         last.get_result()
 
 
+@pytest.mark.slow
 def test_a_worker_serves_a_declared_queue_without_actors_and_keeps_a_jobs_own_limits(app):
     app.write("""
         import time, jobs, ledger

@@ -12,7 +12,7 @@ from benchmarks.faults.breakages import FAULTS
 from benchmarks.faults.mix import SHARES
 from support.processes import Process
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(960)]
+pytestmark = [pytest.mark.long, pytest.mark.timeout(960)]
 PROMISES = ("lost", "order_breaks", "doubled_effects", "early", "ghosts")
 
 

@@ -24,6 +24,7 @@ def test_names_signatures_options_and_commands_stay(app):
     assert_nothing_breaks(today)
 
 
+@pytest.mark.slow
 def test_routes_and_metrics_stay(app):
     assert_nothing_breaks(reading.of_the_servers(app))
 

@@ -221,6 +221,7 @@ def test_a_paced_replay_is_never_early_lets_others_look_and_ends(app, ids, monke
     dead_total(5)
 
 
+@pytest.mark.slow
 def test_nothing_leaves_without_the_operators_word(app, ids):
     assert app.cli("dead", "discard", "--yes").returncode == 2
     assert "--yes" in app.cli("dead", "discard", "--all").stderr
@@ -263,6 +264,7 @@ def test_export_keeps_every_byte_and_every_letter(app, ids):
     assert wait_until(lambda: jobs.dead.get(raw["id"])).body == b"\xff\xfe not JSON\n"
 
 
+@pytest.mark.slow
 def test_text_from_jobs_stays_text(app):
     sent = app.tasks.mail.send("[red]x[/nothing] :smile: \x1b[2J\x1b]0;title\x07")
     dead_total(1)

@@ -13,6 +13,7 @@ from support import wait_until
 TASKS = "import jobs, ledger\n@jobs.actor\ndef greet(): ledger.record({word!r})\n"
 
 
+@pytest.mark.slow
 def test_it_uses_configured_servers_and_reloads_the_worker(app):
     app.write(TASKS.format(word="old"))
     port = free_port()

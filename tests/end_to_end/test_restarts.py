@@ -32,6 +32,7 @@ def outcomes(queue="default"):
     return inspection.snapshot([queue]).queues[0].outcomes
 
 
+@pytest.mark.slow
 def test_a_cancel_and_a_pause_outlast_a_restart_of_every_worker(app):
     app.write(TASKS)
     tasks, first = app.load(), app.worker()

@@ -25,6 +25,7 @@ def topology(app, *args):
     return json.loads(app.cli("topology", "--json", *args, check=True).stdout)
 
 
+@pytest.mark.slow
 def test_a_group_keeps_its_events_while_down_and_its_stale_bindings_until_they_are_pruned(app):
     deploy(app, 'subscribe("bill", "orders.*", "refunds.*", where={"region": ["US"]})')
     app.cli("declare", "tasks", check=True)
@@ -152,6 +153,7 @@ def test_a_narrower_filter_drops_what_only_an_earlier_one_accepts(app, rollback)
     assert "The job waits" not in worker.log
 
 
+@pytest.mark.slow
 def test_a_group_that_is_backed_up_or_at_its_limit_troubles_nobody_else(app):
     deploy(
         app,

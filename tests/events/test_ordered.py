@@ -43,6 +43,7 @@ def story(app, key):
     return [(record["event"], record["number"]) for record in app.records(key=key)]
 
 
+@pytest.mark.slow
 def test_a_key_waits_for_its_retries_and_goes_on_after_a_dead_event(app):
     app.worker()
     with jobs.bulk():

@@ -116,6 +116,7 @@ def test_other_keys_go_on_beside_a_job_that_outlasts_the_longest_hold(app, tasks
     assert story(app, key=long) == [("start", 0), ("end", 0), ("start", 1), ("end", 1)]
 
 
+@pytest.mark.slow
 def test_partitions_spread_when_a_worker_joins_and_return_when_it_leaves(app, tasks):
     def servers():
         number = len(app.records())
@@ -130,6 +131,7 @@ def test_partitions_spread_when_a_worker_joins_and_return_when_it_leaves(app, ta
     assert servers() == 1
 
 
+@pytest.mark.slow
 def test_a_changed_partition_count_is_refused_until_it_is_done_safely(app, tasks):
     with pytest.raises(jobs.ConfigError, match="no partitions yet"):
         jobs.send("elsewhere", queue_name="unknown", key="a")

@@ -45,6 +45,7 @@ def codes():
     return {(each.code, each.queue) for each in inspection.diagnose(inspection.snapshot())}
 
 
+@pytest.mark.slow
 def test_it_says_why_each_queue_is_not_moving(app):
     app.write(TASKS)
     tasks = app.load()

@@ -133,6 +133,7 @@ def test_an_ordered_killer_is_fenced_and_its_key_goes_on(app, tasks):
     assert [letter["reason"] for letter in dead_letters(app, queue="ordered")] == ["crash"]
 
 
+@pytest.mark.slow
 def test_jobs_stuck_in_a_call_or_catching_everything_time_out_and_spare_their_neighbour(app, tasks):
     app.worker("--threads", "3")
     tasks.neighbour.send()
@@ -172,6 +173,7 @@ def test_an_async_job_that_blocks_the_loop_is_the_one_that_times_out(app, tasks)
     ]
 
 
+@pytest.mark.slow
 def test_a_job_whose_worker_was_killed_twice_still_runs_with_no_attempt_used(app, tasks):
     worker = app.worker()
     tasks.neighbour.send()

@@ -74,6 +74,7 @@ def stock(request, app):
 both = pytest.mark.parametrize("stock", ["rabbitmq", "redis"], indirect=True)
 
 
+@pytest.mark.slow
 @both
 def test_queued_delayed_and_dead_messages_move(app, stock):
     died = stock.mail.send("dead")

@@ -53,6 +53,7 @@ def counters(scrape):
     return {(s.name, *sorted(s.labels.items())): s.value for s in own}
 
 
+@pytest.mark.slow
 def test_outcomes_times_and_sends_are_summed_over_processes_and_recycling(app):
     app.write(TASKS)
     http = Endpoint()
@@ -128,6 +129,7 @@ def test_queue_and_group_metrics_exist_with_no_worker(app):
     assert Scrape(app.cli("metrics", check=True).stdout)("jobs_queue_ready") == 3
 
 
+@pytest.mark.slow
 def test_readiness_follows_the_broker_and_unknown_figures_are_absent(app, proxy):
     broker, redis = proxy(app.broker_url), proxy(app.redis_url)
     app.write(f"""

@@ -74,6 +74,7 @@ def numbers(records):
     return sorted(each["n"] for each in records)
 
 
+@pytest.mark.slow
 def test_unique_drops_a_row_only_while_an_equal_job_waits(app, tasks, engine, url):
     with pytest.raises(KeyError), engine.begin():
         tasks.reindex.send(3)

@@ -18,7 +18,7 @@ TRANSFERS = 10_000
 KILLS = 9
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(1200)
 def test_10000_transfers_are_applied_exactly_once_through_kills(app, postgres_url):
     site = Site(app, "django_shop", postgres_url, outbox=True)

@@ -143,6 +143,7 @@ def test_a_stopping_worker_sends_the_acks_that_it_has_gathered(app, tasks):
     wait_until(lambda: app.depth() == 2_000 - len(app.records("ran")), message=app.depth)
 
 
+@pytest.mark.slow
 def test_jobs_that_outlast_the_grace_go_back_with_no_attempt_used(app, tasks):
     worker = app.worker("--grace", "200ms")
     for actor in (tasks.gated, tasks.blocked, tasks.waiting):
@@ -230,6 +231,7 @@ def test_a_second_worker_takes_the_job_that_the_first_cannot_start(app, tasks):
     assert len({record["pid"] for record in app.wait_for("started", 2)}) == 2
 
 
+@pytest.mark.slow
 def test_both_attempts_of_an_urgent_job_overtake_the_backlog(app, tasks):
     with jobs.bulk():
         for _ in range(10_000):
@@ -240,6 +242,7 @@ def test_both_attempts_of_an_urgent_job_overtake_the_backlog(app, tasks):
     assert app.depth() > 5_000
 
 
+@pytest.mark.slow
 def test_a_process_is_replaced_after_its_number_of_jobs(app, tasks):
     for tag in range(7):
         tasks.note.send(tag)
@@ -297,6 +300,7 @@ def test_a_worker_waits_for_its_broker(app, tasks, proxy):
     assert "guest" not in worker.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "status", "cause"),
     [
@@ -320,6 +324,7 @@ def test_a_module_named_jobs_is_reported(app, tasks):
     assert "clashes" in worker.log and "Rename" in worker.log
 
 
+@pytest.mark.slow
 def test_declare_and_purge(app, tasks):
     assert app.cli("declare", "tasks", check=True).stdout == "Declared default\n"
     tasks.note.send()

@@ -51,7 +51,7 @@ def test_the_callback_runs_once_after_a_crash_at_the_worst_moment(app, moment, n
     assert [(each["results"], each["failed"]) for each in app.records("done")] == [([result], int(not n))]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_100_000_members_with_a_worker_killed_on_the_way(app):
     app.write("""
