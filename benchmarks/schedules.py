@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import click
 import sqlalchemy as sa
 
-from benchmarks.publishing import conditions, number, table
+from benchmarks.publishing import DOCS, conditions, number, rewrite, table
 from jobs.core import envelope
 from jobs.database.schedules import Row
 from jobs.database.tables import schedules
@@ -54,7 +54,8 @@ def any_row(database, condition) -> bool:
 @click.command(help=__doc__)
 @click.option("--schedules", "count", type=click.IntRange(1), default=10_000)
 @click.option("--workers", type=click.IntRange(2), default=3, help="Of one process each.")
-def main(count: int, workers: int) -> None:
+@click.option("--publish", is_flag=True, help="Also rewrite the figures in docs/schedules.md.")
+def main(count: int, workers: int, publish: bool) -> None:
     about = conditions("sqlalchemy", "psycopg")
     with ExitStack() as stack:
         directory = Path(stack.enter_context(TemporaryDirectory()))
@@ -89,10 +90,11 @@ def main(count: int, workers: int) -> None:
         "All had started, s": starts[-1],
         "Jobs that ran twice": repeated,
     }
-    click.echo(
-        table([f"{count:,} schedules, {workers} workers", ""], [(k, number(v)) for k, v in figures.items()])
-    )
-    click.echo(f"\n{about}")
+    rows = [(name, number(value)) for name, value in figures.items()]
+    text = f"{table([f'{count:,} schedules, {workers} workers', 'Measured'], rows)}\n\n{about}"
+    click.echo(text)
+    if publish:
+        rewrite(DOCS / "schedules.md", "figures", text)
     if repeated > THREADS:
         raise click.ClickException("More jobs ran twice than the killed worker can have been running.")
     if sent > GOAL:
