@@ -11,7 +11,7 @@ import jobs
 from benchmarks.held.rig import Rig, held, send_all
 from benchmarks.publishing import number
 from jobs.core.limits import WEIGHT, Limit, Limits
-from jobs.core.lines import Gate, deal
+from jobs.core.lines import Gate, deal, line_id
 from jobs.database import holding, limits
 from jobs.database.taking import Round
 from support import wait_until
@@ -166,7 +166,9 @@ def _rate(app, count: int) -> str:
 
 
 def _arrival(key: int, position: int, body: bytes) -> holding.Arrival:
-    return holding.Arrival(key, position, "", "note", body, b"{}", None, "default", str(key), Gate().pack())
+    return holding.Arrival(
+        line_id(str(key)), position, "", "note", body, b"{}", None, "default", str(key), Gate().pack()
+    )
 
 
 def _time_one_take(database) -> float:

@@ -15,6 +15,7 @@ from jobs.database.sql import NOW, Batch, greatest, insert_from
 from jobs.database.tables import counters, held, lines
 
 NAMESPACE = sa.bindparam("in_namespace", type_=Text)
+_LONG_AGO = -1e9
 
 
 class Arrival(NamedTuple):
@@ -42,12 +43,16 @@ def last_turn(queue: Any, key: Any) -> Any:
     query = sa.select(sa.func.max(others.c.turn)).where(
         others.c.namespace == NAMESPACE, others.c.queue == queue, others.c.key == key
     )
-    return sa.func.coalesce(query.correlate_except(others).scalar_subquery(), 0)
+    return sa.func.coalesce(query.correlate_except(others).scalar_subquery(), _LONG_AGO)
 
 
 def _grow(row: Any, insert: Any) -> Any:
-    """A line that was empty goes behind the other lines of its key."""
-    turn = greatest(served_turn(row.queue), last_turn(row.queue, row.key)) + row.stride
+    """A line that was empty goes behind the other lines of its key.
+
+    A key that was away has its first turn anywhere within one stride. If thousands arrived in step, the heavy
+    ones would have long stretches to themselves.
+    """
+    turn = greatest(served_turn(row.queue) - row.lead, last_turn(row.queue, row.key)) + row.stride
     same = {name: getattr(row, name) for name in ("id", "queue", "key", "gate", "size")}
     new = insert_from(insert, lines, namespace=NAMESPACE, turn=turn, **same)
     turn = sa.case((lines.c.size == 0, new.excluded.turn), else_=lines.c.turn)
@@ -56,7 +61,7 @@ def _grow(row: Any, insert: Any) -> Any:
     )
 
 
-_GROW = Batch(_grow, id=BigInteger, queue=Text, key=Text, gate=Text, size=Integer, stride=Double)
+_GROW = Batch(_grow, id=BigInteger, queue=Text, key=Text, gate=Text, size=Integer, stride=Double, lead=Double)
 _COLUMNS = {
     "line": BigInteger,
     "position": BigInteger,
@@ -81,8 +86,9 @@ def hold(database: Database, arrivals: Sequence[Arrival], limits: Limits) -> Non
         # In SQLite each row sees the turns of those before it. In PostgreSQL none does.
         step = connection.dialect.name != "sqlite"
         for line, each in {each.line: each for each in arrivals}.items():
-            stride = (1 + earlier[each.queue, each.key]) / limits.weight(each.queue, each.key)
-            rows.append((line, each.queue, each.key, each.gate, sizes[line], stride))
+            weight = limits.weight(each.queue, each.key)
+            stride, lead = (1 + earlier[each.queue, each.key]) / weight, line % 1024 / 1024 / weight
+            rows.append((line, each.queue, each.key, each.gate, sizes[line], stride, lead))
             earlier[each.queue, each.key] += step
         _GROW.run(connection, sorted(rows), in_namespace=database.namespace)  # Sorted, against deadlocks.
         _INSERT.run(connection, [each[: len(_COLUMNS)] for each in arrivals])
