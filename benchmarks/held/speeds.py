@@ -71,12 +71,13 @@ def quiet(rig: Rig, size: float) -> list[list[str]]:
 
         send_all(tasks.work, [["noisy"]] * burst)
         after_burst = wait_of_quiet()
-        while (missing := backlog - held()) > 0:
-            send_all(tasks.work, [["noisy"]] * (missing + burst // 2))
-            wait_until(lambda: not app.depth(), 300)
+        send_all(tasks.work, [["noisy"]] * backlog)
+        after_backlog = wait_of_quiet()
+        wait_until(_is_shrinking, 300)
         waits = [wait_of_quiet() for _ in range(20)]
         return [
             [f"A quiet tenant's start, just after a burst of {burst:,}", f"{number(after_burst)} s"],
+            [f"The same just after a burst of {backlog:,}", f"{number(after_backlog)} s"],
             [f"The same behind {held():,} held jobs, the slowest of 20", f"{number(max(waits))} s"],
         ]
 
@@ -158,6 +159,13 @@ def drain(rig: Rig, size: float) -> list[list[str]]:
         app.run(f"import tasks\nfor _ in range({count}): tasks.nothing.send('0')", timeout=300)
         app.start(sys.executable, "-m", "dramatiq", "tasks", *PROCESSES)
         return [*rows, ["Plain no-op jobs drained a second by default Dramatiq", _rate(app, count)]]
+
+
+def _is_shrinking() -> bool:
+    """True once a burst has arrived in the database, as jobs leave far more slowly than they come."""
+    before = held()
+    time.sleep(1)
+    return held() < before
 
 
 def _rate(app, count: int) -> str:
