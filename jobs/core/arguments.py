@@ -134,13 +134,14 @@ class Signature:
     ) -> Arguments:
         """Restore a call that came as JSON, or raise InvalidJob."""
         parameters = self._match(len(args), kwargs, partial)
-        values = [*args, *kwargs.values()]
+        values, plain = [*args, *kwargs.values()], True
         hinted = (
             [*map(options[hints.OPTION].get, hints.places(args, kwargs))] if hints.OPTION in options else ()
         )
         for index, (name, annotation) in enumerate(parameters):
             if annotation is Any or type(values[index]) is annotation:
                 continue
+            plain = False
             try:
                 values[index] = _restore(values[index], annotation, hinted[index] if hinted else None)
             except Exception as error:  # A model's own validator may raise anything.
@@ -149,7 +150,7 @@ class Signature:
                 raise InvalidJob(
                     f"{self._name}: argument {name!r} does not fit {spell(annotation)}: {error!s:.500}."
                 ) from error
-        return _split(values, len(args), kwargs)
+        return (args, kwargs) if plain else _split(values, len(args), kwargs)
 
     @property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

@@ -69,7 +69,7 @@ class Job(dramatiq.MessageProxy):
         super().__init__(message)
         self.message = message
         self.id = message.message_id
-        self.options = message.options
+        self.actor_name, self.options = message.actor_name, message.options  # The proxy's way is slow.
         self.attempt: int = message.options.get("retries", 0) + 1
         self.arguments: Arguments = message.args, message.kwargs  # Typed, by the time that a guard is asked.
         self.delivery = delivery
