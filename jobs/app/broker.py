@@ -163,7 +163,7 @@ class Broker(dramatiq.Broker):
 
     def clock(self) -> float:
         """Seconds since the epoch."""
-        return self.servers.clock()
+        return (self._servers or self.servers).clock()
 
     @property
     def sender(self) -> Sender:
@@ -290,7 +290,8 @@ class Broker(dramatiq.Broker):
         self.emit_after("declare_queue", queue_name)
 
     def work_queue(self, name: str) -> WorkQueue:
-        self.declare_queue(name, InvalidJob)
+        if name not in self.queues:
+            self.declare_queue(name, InvalidJob)
         return self.queues[name]
 
     def served(self, names: Sequence[str] = ()) -> list[WorkQueue]:

@@ -152,9 +152,9 @@ class Executor:
             return judging.fail(job, error)
 
     def _start_clock(self, job: Job) -> None:
-        due = max(job.message.message_timestamp, job.options.get("eta", 0)) / 1000
-        job.waited, job.started = self.broker.clock() - due, time.monotonic()
-        job.deadline = job.started + (job.options.get("time_limit") or job.plan.time_limit) / 1000
+        options, now = job.options, time.monotonic()
+        job.waited = self.broker.clock() - max(job.message.message_timestamp, options.get("eta", 0)) / 1000
+        job.started, job.deadline = now, now + (options.get("time_limit") or job.plan.time_limit) / 1000
 
     def _enter(self, job: Job) -> bool:
         """Enter the guards' `around`, and run Dramatiq's hooks. One may be a guard, so its error fails the job."""

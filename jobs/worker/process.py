@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import math
 import os
@@ -243,6 +244,7 @@ class Worker:
             log.warning("%s", finding.text)
         Recycler(options, self._process, self.retire).watch(self._pools)
         self._backend.loop.soon(lambda: broker.emit_after("consumer_thread_boot", threading.current_thread()))
+        gc.freeze()  # All that the application has imported would hold up each full collection.
         self._prefetch.start(self.queues)
         if self._dispatcher is not None:
             self._dispatcher.start()

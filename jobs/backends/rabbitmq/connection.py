@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, cast
 
 import pika
 import pika.channel
@@ -82,13 +84,24 @@ class Channel(pika.channel.Channel):
             self._consumers.clear()
             self.close()
 
+    @cached_property
+    def _gathered(self) -> list[bytes]:
+        return []
+
     def publish(self, exchange: str, key: str, body: bytes, properties: pika.BasicProperties) -> None:
-        """A mandatory `basic_publish`."""
+        """A mandatory `basic_publish`, which may wait for `flush`."""
         encoded = _PLAIN_ENCODED if properties is PLAIN else b"".join(properties.encode())
         if body and len(encoded) + len(body) + 12 <= self.connection._body_max_length:
-            self._publish_marshaled([frames.write_publish(self.channel_number, exchange, key, encoded, body)])
+            self._gathered.append(frames.write_publish(self.channel_number, exchange, key, encoded, body))
         else:
+            self.flush()
             self.basic_publish(exchange, key, body, properties, mandatory=True)
+
+    def flush(self) -> None:
+        data = b"".join(self._gathered)
+        self._gathered.clear()
+        if data and self.is_open:
+            cast("Connection", self.connection).write_now(data)
 
     def _on_deliver(self, method_frame: Any, header_frame: Any, body: bytes) -> None:
         if header_frame.decode_error is not None:  # pika would reject the message, which can destroy it.
@@ -112,6 +125,16 @@ class Connection(pika.SelectConnection):
         if sock is not None:
             with open(os.devnull, "rb") as nothing:
                 os.dup2(nothing.fileno(), sock.fileno(), inheritable=False)
+
+    def write_now(self, data: bytes) -> None:
+        """An idle plain socket gets it at once. pika would first have the loop ask whether there is room."""
+        transport, sent = cast(Any, self._transport), 0
+        if self.params.ssl_options is None and transport._sock and not transport.get_write_buffer_size():
+            with suppress(OSError):  # pika meets the same error, and deals with it.
+                sent = transport._sock.send(data)
+        self.bytes_sent += sent
+        if sent < len(data):
+            self._output_marshaled_frames([data[sent:]])
 
     def _on_data_available(self, data_in: bytes) -> None:
         """Pass whole deliveries straight to their consumers, and all else to pika, in order."""

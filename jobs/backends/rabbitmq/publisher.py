@@ -103,11 +103,14 @@ class Publisher:
         if not self._ticking:
             self._ticking = True
             self._loop.later(_TICK, self._tick)
-        if self._channel is None:
+        if (channel := self._channel) is None:
             self._reach()
         elif self._link.blocked is None and not self._declaring and not self._resting:
-            while self._waiting and self._channel.is_open and self._write(self._waiting[0]):
-                self._waiting.popleft()
+            try:
+                while self._waiting and channel.is_open and self._write(self._waiting[0]):
+                    self._waiting.popleft()
+            finally:
+                channel.flush()
 
     def _reach(self) -> None:
         if self._link.refusal is not None:  # Waiting will not mend a wrong password.
