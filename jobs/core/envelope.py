@@ -114,9 +114,11 @@ def decode(body: bytes, headers: Mapping[str, Any] | None = None) -> Message[Any
             msgspec.convert(read.options, _Options)
     except Exception as error:  # An application's own encoder may raise anything.
         raise InvalidJob(f"The message is not a job: {error!s:.500}") from error
-    timestamp = int(time.time() * 1000 if read.message_timestamp is None else read.message_timestamp)
-    id = read.message_id or new_id()
-    return Message(read.queue_name, read.actor_name, read.args, read.kwargs, read.options, id, timestamp)
+    read.message_id, made = read.message_id or new_id(), read.message_timestamp
+    read.message_timestamp = int(time.time() * 1000 if made is None else made)
+    message: Message[Any] = object.__new__(Message)  # It is frozen, so its own `__init__` is slow.
+    object.__setattr__(message, "__dict__", msgspec.structs.asdict(read))
+    return message
 
 
 def check_size(body: bytes, subject: str = "The message", advice: str = "") -> None:
