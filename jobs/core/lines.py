@@ -79,11 +79,13 @@ def deal(
 ) -> list[Pick]:
     """Choose up to `count` jobs, and move each line to its next turn. `room` is asked before each pick.
 
-    A line's next turn is its key's last turn plus 1/weight, and never before the turn now `served`. So a key
-    gains nothing by having many lines, or by having been away.
+    A line's next turn is its key's last turn plus 1/weight. A key that has missed a whole turn goes on from the
+    one now `served`. So it gains nothing by having many lines or by having been away, and loses nothing while
+    another process has its line locked.
     """
     heap = sorted((line.turn, line.id, line) for line in lines)
-    last = {line.key: max(line.last_turn, served) for _, _, line in heap}
+    last = {line.key: line.last_turn for _, _, line in heap}
+    last |= {key: served for key, turn in last.items() if turn + 1 / weight(key) < served}
     picks: list[Pick] = []
     taken = Counter[int]()
     while heap and len(picks) < count:

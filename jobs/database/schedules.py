@@ -44,7 +44,7 @@ class Progress(NamedTuple):
 
 
 _FIELDS = schedules.c[Row._fields]
-_ACTIVE = schedules.c.wake_at.is_not(None)
+_ACTIVE = (schedules.c.wake_at + 0).is_not(None)  # So that no search starts from this index.
 
 
 def _claimed(row: Any) -> Any:

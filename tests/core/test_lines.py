@@ -57,3 +57,9 @@ def test_positions_fit_64_bits_and_go_by_priority_first(priority, time, other_pr
 
 def test_the_database_can_tell_an_ordered_gate():
     assert [Gate(ordered).pack().startswith(ORDERED_GATE) for ordered in (True, False)] == [True, False]
+
+
+def test_a_key_that_is_served_a_little_late_keeps_its_next_turn():
+    late = Line(1, "0", "", 1000, 10.0, 10.0)
+    deal([late], 1, 10.2, lambda key: 4, lambda line: True)
+    assert late.turn == 10.25
