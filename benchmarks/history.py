@@ -77,8 +77,8 @@ def rates(app: App, history: str, first: int, count: int) -> tuple[float, float]
 
 
 @main.command()
-@click.option("--jobs", "count", type=click.IntRange(100), default=40_000, help="Jobs in each run.")
-@click.option("--rounds", type=click.IntRange(1), default=3)
+@click.option("--jobs", "count", type=click.IntRange(100), default=30_000, help="Jobs in each run.")
+@click.option("--rounds", type=click.IntRange(1), default=9)
 @publish_option
 def cost(count: int, rounds: int, publish: bool) -> None:
     """Send and drain no-op jobs, with the history off and on in turn."""
@@ -91,13 +91,16 @@ def cost(count: int, rounds: int, publish: bool) -> None:
     if kept != rounds * count:
         raise click.ClickException(f"{rounds * count:,} jobs ran with the history on, and it has {kept:,}.")
     off, on = ([statistics.median(each) for each in zip(*runs[start::2], strict=True)] for start in (0, 1))
-    costs = [1 - slow / fast for slow, fast in zip(on, off, strict=True)]
+    pairs = list(zip(runs[::2], runs[1::2], strict=True))
+    costs = [statistics.median(1 - slow[row] / fast[row] for fast, slow in pairs) for row in (0, 1)]
     names = ["Sent in bulk from one thread", "Drained by one worker process"]
     rows = [
         [name, number(a), number(b), f"{c:.0%}"] for name, a, b, c in zip(names, off, on, costs, strict=True)
     ]
     figures = table(["No-op jobs a second", "History off", "History on", "Lost"], rows)
-    report("cost", f"{figures}\n\nMedians of {rounds} runs of {count:,} jobs. {about}", publish)
+    report(
+        "cost", f"{figures}\n\nMedians of {rounds} pairs of runs, of {count:,} jobs each. {about}", publish
+    )
     if max(costs) >= MOST_COST:
         raise click.ClickException(f"The history costs {MOST_COST:.0%} or more.")
 

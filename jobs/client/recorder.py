@@ -7,10 +7,11 @@ import logging
 import os
 import socket
 import threading
+from bisect import bisect_left
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import accumulate, islice
 from typing import TYPE_CHECKING, Any
 
 from dramatiq import Actor, Message
@@ -161,12 +162,10 @@ class _Buffer:
 
     def _front(self, most: int) -> tuple[list[_Noted], int]:
         """The oldest entries. They stay in the buffer until they are written."""
-        batch, size = list(islice(self.noted.copy(), min(most, _BATCH_BYTES // _OVERHEAD))), 0
-        for count, noted in enumerate(batch):
-            if size >= _BATCH_BYTES:
-                return batch[:count], size
-            size += len(noted[4]) + _OVERHEAD
-        return batch, size
+        batch = list(islice(self.noted.copy(), min(most, _BATCH_BYTES // _OVERHEAD)))
+        sizes = list(accumulate([len(noted[4]) + _OVERHEAD for noted in batch]))
+        del batch[bisect_left(sizes, _BATCH_BYTES) + 1 :]
+        return batch, sizes[len(batch) - 1]
 
     def _write(self, batch: list[_Noted]) -> bool:
         from jobs.database import history
@@ -195,8 +194,10 @@ def _with_arguments(
     entry: Entry, actor: Actor[Any, Any] | None, message: Message[Any], queue: WorkQueue, body: bytes
 ) -> Entry:
     """The job may have changed a list or a dict that it was given, so those are read again from its bytes."""
-    drop_sensitive_body(entry, message)
-    if not _UNCHANGING.issuperset(map(type, (*message.args, *message.kwargs.values()))):
+    if entry.body:
+        drop_sensitive_body(entry, message)
+    values = (*message.args, *message.kwargs.values()) if message.kwargs else message.args
+    if not _UNCHANGING.issuperset(map(type, values)):
         with suppress(InvalidJob):
             message = replace(queue.decode(body, {}) or message, options=message.options)
     entry.arguments = pack_arguments(shown_arguments(actor, message))

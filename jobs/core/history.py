@@ -52,9 +52,9 @@ def shown_arguments(actor: Actor[Any, Any] | None, message: Message[Any]) -> dic
         args, kwargs = sensitive.hide(
             args, kwargs, [*sensitive.places_in(message.options), *sensitive_places(actor)]
         )
-    named = dict(zip(names, args, strict=False))
-    for index in range(len(names), len(args)):
-        named[str(index)] = args[index]
+    named = dict(zip(names, args))  # noqa: B905 (a keyword makes the call twice as slow)
+    if len(args) > len(names):
+        named |= {str(index): args[index] for index in range(len(names), len(args))}
     return named | kwargs if kwargs else named
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping, Sequence
+import struct
+from collections.abc import Callable, Generator, Mapping, Sequence
+from hashlib import blake2s
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +17,6 @@ from jobs.core import encryption
 from jobs.core.errors import DatabaseUnavailable, Error, InvalidJob
 from jobs.core.history import UNREADABLE, Entry, as_text, pack_arguments
 from jobs.core.limits import stored_key
-from jobs.core.lines import line_id
 from jobs.database.engine import TIMEOUT, Database
 from jobs.database.sql import NOW, upsert
 from jobs.database.tables import held, history, lines
@@ -79,16 +80,14 @@ _STATE: Any = sa.case(
 
 def write(database: Database, entries: Sequence[Entry]) -> None:
     """Writing an entry again changes nothing."""
-    namespace = database.namespace
+    hashed, actors = _hasher(database), {name: stored_key(name) for name in {each.actor for each in entries}}
     for each in entries:
-        each.job_id, each.actor = stored_key(each.job_id), stored_key(each.actor)
-        each.id_hash = line_id(namespace, each.job_id)
-    ended = {(each.id_hash, each.queue): each.at for each in entries if each.duration is not None}
-    entries = [
-        each
-        for each in entries
-        if each.duration is not None or each.at > ended.get((each.id_hash, each.queue), -1)
-    ]
+        each.job_id, each.actor = stored_key(each.job_id), actors[each.actor]
+        each.id_hash = hashed(each.job_id)
+    if passing := [each for each in entries if each.duration is None]:
+        attempts = [each for each in entries if each.duration is not None]
+        ended = {(each.id_hash, each.queue): each.at for each in attempts}
+        entries = attempts + [each for each in passing if each.at > ended.get((each.id_hash, each.queue), -1)]
     if encryption.keys():
         entries = [*map(_encrypted, entries)]
     try:
@@ -143,7 +142,7 @@ def search(
 
 def read(database: Database, job_ids: Sequence[str], *, bodies: bool = False) -> list[Entry]:
     """All entries of these jobs, oldest first."""
-    hashes = [line_id(database.namespace, stored_key(each)) for each in job_ids]
+    hashes = list(map(_hasher(database), map(stored_key, job_ids)))
     query = _entries(bodies).where(history.c.id_hash.in_(hashes))
     with database.transaction(write=False, by_index=True) as connection:
         return sorted(
@@ -167,7 +166,7 @@ def set_body(database: Database, entry: Entry, body: bytes | None) -> bool:
 
 def cancel(database: Database, job_id: str) -> None:
     """Note that a waiting job will not run. A worker hears of it only when the job's turn comes."""
-    its = history.c.id_hash == line_id(database.namespace, stored_key(job_id))
+    its = history.c.id_hash == _hasher(database)(stored_key(job_id))
     with database.transaction(by_index=True) as connection:
         _cancel(connection, its, "cancelled")
 
@@ -197,6 +196,12 @@ def prune(database: Database, seconds: float) -> bool:
         old = old.where((sa.func.coalesce(history.c.due_at, 0) < cutoff) | _has_later(history.c))
         old = old.order_by(history.c.at).limit(STEP).with_for_update(skip_locked=True).correlate(None)
         return connection.execute(history.delete().where(sa.tuple_(*_KEY).in_(old))).rowcount == STEP
+
+
+def _hasher(database: Database) -> Callable[[str], int]:
+    """A job's `id_hash` is the first 8 bytes of the BLAKE2s of its namespace, a colon and its stored id."""
+    prefix, unpack = f"{database.namespace}:", struct.Struct(">q").unpack_from
+    return lambda job_id: unpack(blake2s((prefix + job_id).encode()).digest())[0]
 
 
 def _encrypted(entry: Entry) -> Entry:

@@ -44,18 +44,24 @@ class Progress(NamedTuple):
 
 
 _FIELDS = schedules.c[Row._fields]
-_ACTIVE = (schedules.c.wake_at + 0).is_not(None)  # So that no search starts from this index.
+_ACTIVE = (schedules.c.wake_at + 0).is_not(None)  # So that no update starts from its index.
 
 
 def _claimed(row: Any) -> Any:
-    """Nothing, if the schedule has since been paused, given other times, or moved on by another process."""
-    same = schedules.c.namespace == sa.bindparam("ours"), schedules.c.name == row.name
+    """Nothing, if the schedule has since been paused, given other times, or moved on by another process.
+
+    Each row brings the namespace. Were it a constant, PostgreSQL would read all of it, until it has statistics.
+    """
+    same = schedules.c.namespace == row.namespace, schedules.c.name == row.name
     return schedules.update().where(*same, schedules.c.next_tick == row.claimed, _ACTIVE)
 
 
-_RENEW = Batch(lambda row, _: _claimed(row).values(wake_at=NOW + LEASE), name=Text, claimed=BigInteger)
+_RENEW = Batch(
+    lambda row, _: _claimed(row).values(wake_at=NOW + LEASE), namespace=Text, name=Text, claimed=BigInteger
+)
 _ADVANCE = Batch(
     lambda row, _: _claimed(row).values({name: getattr(row, name) for name in Progress._fields[2:]}),
+    namespace=Text,
     name=Text,
     claimed=BigInteger,
     next_tick=BigInteger,
@@ -145,18 +151,18 @@ def claim(database: Database, actors: Sequence[str], count: int) -> tuple[float,
     due = _due(database, actors, 0, *_FIELDS).limit(count).with_for_update(skip_locked=True)
     with database.transaction(by_index=True) as connection:
         rows = list(map(Row._make, connection.execute(due)))
-        _RENEW.run(connection, _claims(rows), ours=database.namespace)
+        _RENEW.run(connection, _claims(database, rows))
         return connection.execute(sa.select(NOW)).scalar_one(), rows
 
 
 def renew(database: Database, rows: Sequence[Row]) -> None:
     with database.transaction(by_index=True) as connection:
-        _RENEW.run(connection, _claims(rows), ours=database.namespace)
+        _RENEW.run(connection, _claims(database, rows))
 
 
 def advance(database: Database, progress: Sequence[Progress]) -> None:
     with database.transaction(by_index=True) as connection:
-        _ADVANCE.run(connection, progress, ours=database.namespace)
+        _ADVANCE.run(connection, [(database.namespace, *each) for each in progress])
 
 
 def _due(database: Database, actors: Sequence[str], within: float, *columns: Any) -> sa.Select[Any]:
@@ -165,8 +171,8 @@ def _due(database: Database, actors: Sequence[str], within: float, *columns: Any
     return sa.select(*columns).where(_ours(database), wake_at <= NOW + within, ours_to_send).order_by(wake_at)
 
 
-def _claims(rows: Sequence[Row]) -> list[tuple[str, int]]:
-    return [(row.name, row.next_tick) for row in rows]
+def _claims(database: Database, rows: Sequence[Row]) -> list[tuple[str, str, int]]:
+    return [(database.namespace, row.name, row.next_tick) for row in rows]
 
 
 def _first_tick(connection: sa.Connection, ticks: str, timezone: str) -> int:

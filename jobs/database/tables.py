@@ -135,9 +135,8 @@ history = sa.Table(
 schedules = sa.Table(
     "jobs_schedules",
     metadata,
-    # No index begins with the namespace. Without statistics, PostgreSQL would read all of it for each batch.
-    Column("name", Text, primary_key=True),
     Column("namespace", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
     Column("actor", Text, nullable=False),
     Column("queue", Text, nullable=False),
     Column("body", LargeBinary, nullable=False),
@@ -148,5 +147,5 @@ schedules = sa.Table(
     Column("last_tick", BigInteger),
     Column("wake_at", Double),  # Its next tick, or the end of a claim on that. Empty while it is paused.
     Column("error", Text),  # Why its next tick could not be sent.
-    sa.Index("jobs_schedules_due", "wake_at"),
+    sa.Index("jobs_schedules_due", "namespace", "wake_at"),
 )

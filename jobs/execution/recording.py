@@ -21,7 +21,9 @@ def running(recorder: Recorder, job: Job) -> None:
 
 def ended(recorder: Recorder, job: Job, outcome: Outcome) -> None:
     """An entry's time is from before the job could reach another worker, whose entries must come after it."""
-    if isinstance(outcome, Done | Dead):
+    if outcome is DONE and job.plain and not job.options:  # The commonest end, by the shortest way.
+        entry = _entry(recorder, job, "done", time.time(), _ENDED)
+    elif isinstance(outcome, Done | Dead):
         # The worker that set the `eta` may have had a faster clock.
         at = max(time.time(), job.options.get("eta", 0) / 1000 + 0.002 if job.started else 0)
         entry = _entry(
@@ -51,9 +53,12 @@ def _entry(recorder: Recorder, job: Job, state: str, at: float, step: int) -> En
     """Even where this clock is behind the sender's, the steps of each attempt keep their order."""
     message, attempt = job.message, job.attempt
     sent = message.message_timestamp / 1000
-    at = max(at, sent + (3 * min(attempt, 1000) + step) * _TICK)
+    if at < sent + 1:
+        at = max(at, sent + (3 * min(attempt, 1000) + step) * _TICK)
     begun = attempt if job.started else attempt - 1
-    return Entry(job.id, job.queue.name, message.actor_name, state, at, sent, begun, recorder.worker)
+    return Entry(
+        message.message_id, job.queue.name, message.actor_name, state, at, sent, begun, recorder.worker
+    )
 
 
 def _start(job: Job) -> float:

@@ -25,7 +25,7 @@ from jobs.database.schedules import LEASE, Progress, Row
 from jobs.scheduling import ticks
 from jobs.scheduling.ticks import log
 
-_BATCH = 250
+_BATCH = 500
 _POLL = 1.0  # Seconds within which a new schedule is noticed.
 _SHORTEST_PAUSE = 0.02
 _REST = 10.0  # Seconds before a tick that was refused is tried again.

@@ -120,8 +120,8 @@ def upgrade() -> None:
     op.create_index("jobs_lines_taken", "jobs_lines", ["taker"], **_where("taker IS NOT NULL"))
     op.create_table(
         "jobs_schedules",
-        sa.Column("name", sa.Text(), nullable=False),
         sa.Column("namespace", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
         sa.Column("actor", sa.Text(), nullable=False),
         sa.Column("queue", sa.Text(), nullable=False),
         sa.Column("body", sa.LargeBinary(), nullable=False),
@@ -132,9 +132,9 @@ def upgrade() -> None:
         sa.Column("last_tick", sa.BigInteger(), nullable=True),
         sa.Column("wake_at", sa.Double(), nullable=True),
         sa.Column("error", sa.Text(), nullable=True),
-        sa.PrimaryKeyConstraint("name", "namespace"),
+        sa.PrimaryKeyConstraint("namespace", "name"),
     )
-    op.create_index("jobs_schedules_due", "jobs_schedules", ["wake_at"])
+    op.create_index("jobs_schedules_due", "jobs_schedules", ["namespace", "wake_at"])
     op.create_table(
         "jobs_takers",
         sa.Column("id", sa.Text(), nullable=False),
