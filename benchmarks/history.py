@@ -77,8 +77,8 @@ def rates(app: App, history: str, first: int, count: int) -> tuple[float, float]
 
 
 @main.command()
-@click.option("--jobs", "count", type=click.IntRange(100), default=30_000, help="Jobs in each run.")
-@click.option("--rounds", type=click.IntRange(1), default=9)
+@click.option("--jobs", "count", type=click.IntRange(100), default=100_000, help="Jobs in each run.")
+@click.option("--rounds", type=click.IntRange(1), default=7)
 @publish_option
 def cost(count: int, rounds: int, publish: bool) -> None:
     """Send and drain no-op jobs, with the history off and on in turn."""

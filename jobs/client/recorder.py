@@ -31,14 +31,12 @@ if TYPE_CHECKING:
 log = logging.getLogger("jobs.history")
 
 MOST_BYTES = 64 * 2**20
-_OVERHEAD = 1024  # What an entry takes in memory, apart from its job's body.
+_OVERHEAD = 1024  # What an entry takes in memory, apart from its arguments, its error and any body.
 _BATCH_BYTES = 4 * 2**20
 _INTERVAL = 0.25
 _REST = 1.0
 _AT_EXIT = 2.0
 _UNCHANGING = frozenset((str, int, float, bool, type(None)))
-
-_Noted = tuple[Entry, "Actor[Any, Any] | None", "Message[Any]", WorkQueue, bytes]
 
 
 def dropped_total(store: Store) -> int:
@@ -63,11 +61,19 @@ class Recorder:
         body: bytes,
     ) -> None:
         buffer = self._buffers.get(os.getpid()) or self._start()
-        if buffer.size < MOST_BYTES:
-            buffer.size += len(body) + _OVERHEAD
-            buffer.noted.append((entry, actor, message, queue, body))
-        else:
+        if buffer.size >= MOST_BYTES:
             buffer.drop(1, "its buffer is full")
+            return
+        try:
+            if entry.body:
+                drop_sensitive_body(entry, message)
+            entry.arguments = pack_arguments(shown_arguments(actor, _as_sent(message, queue, body)))
+        except Exception as error:  # The application's own encoder may raise anything.
+            buffer.drop(1, f"reading their arguments raised {type(error).__name__}")
+            return
+        size = _OVERHEAD + len(entry.arguments) + len(entry.error or "") + len(entry.body or b"")
+        buffer.size += size
+        buffer.noted.append((entry, size))
 
     def sent(self, send: Send, queue: WorkQueue) -> None:
         """The entry bears the message's own time, which a worker's entries follow whatever its clock says."""
@@ -102,7 +108,7 @@ class Recorder:
 
 class _Buffer:
     def __init__(self, database: Database, store: Store) -> None:
-        self.noted: deque[_Noted] = deque()
+        self.noted: deque[tuple[Entry, int]] = deque()  # With their sizes.
         self.size = 0
         self.pid = os.getpid()
         self.name = f"{os.environ.get('DYNO') or socket.gethostname()}:{self.pid}"
@@ -160,18 +166,18 @@ class _Buffer:
             if self._works and not self._counting:
                 self._loss.note(None)
 
-    def _front(self, most: int) -> tuple[list[_Noted], int]:
+    def _front(self, most: int) -> tuple[list[Entry], int]:
         """The oldest entries. They stay in the buffer until they are written."""
         batch = list(islice(self.noted.copy(), min(most, _BATCH_BYTES // _OVERHEAD)))
-        sizes = list(accumulate([len(noted[4]) + _OVERHEAD for noted in batch]))
+        sizes = list(accumulate([size for _, size in batch]))
         del batch[bisect_left(sizes, _BATCH_BYTES) + 1 :]
-        return batch, sizes[len(batch) - 1]
+        return [entry for entry, _ in batch], sizes[len(batch) - 1]
 
-    def _write(self, batch: list[_Noted]) -> bool:
+    def _write(self, batch: list[Entry]) -> bool:
         from jobs.database import history
 
         try:
-            history.write(self._database, [_with_arguments(*noted) for noted in batch])
+            history.write(self._database, batch)
         except DatabaseUnavailable:
             raise
         except Exception as error:  # Another try would fail again.
@@ -190,15 +196,10 @@ class _Buffer:
             background.later(_REST, self._count)
 
 
-def _with_arguments(
-    entry: Entry, actor: Actor[Any, Any] | None, message: Message[Any], queue: WorkQueue, body: bytes
-) -> Entry:
+def _as_sent(message: Message[Any], queue: WorkQueue, body: bytes) -> Message[Any]:
     """The job may have changed a list or a dict that it was given, so those are read again from its bytes."""
-    if entry.body:
-        drop_sensitive_body(entry, message)
     values = (*message.args, *message.kwargs.values()) if message.kwargs else message.args
     if not _UNCHANGING.issuperset(map(type, values)):
         with suppress(InvalidJob):
-            message = replace(queue.decode(body, {}) or message, options=message.options)
-    entry.arguments = pack_arguments(shown_arguments(actor, message))
-    return entry
+            return replace(queue.decode(body, {}) or message, options=message.options)
+    return message

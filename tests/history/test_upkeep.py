@@ -122,13 +122,15 @@ def test_a_stuck_database_stops_no_job_and_what_is_dropped_is_counted(app, postg
     link, http = proxy(postgres_url), Endpoint()
     app.env |= {"JOBS_DATABASE_URL": link.url, "JOBS_HISTORY": "1d"}
     app.write(TASKS)
-    tasks, worker = app.load(database_url=postgres_url, history="off"), app.worker(http.option)
+    app.write("from jobs.client import recorder\nrecorder.MOST_BYTES = 64 * 4096", "small")
+    tasks = app.load(database_url=postgres_url, history="off")
+    worker = app.worker(http.option, modules=("small", "tasks"))
     tasks.work.send(-1)
     wait_until(lambda: app.cli("search", "--state=done", "--json").stdout.count('"id"'))
     link.stall()
-    fitting = recorder.MOST_BYTES // 2**20
+    fitting = 64
     for n in range(fitting + 10):
-        tasks.work.send(n, "x" * 2**20)
+        tasks.work.send(n, "x" * 3072)
     app.wait_for("work", fitting + 11, timeout=90)
     wait_until(lambda: (http.scrape()("jobs_history_dropped_total") or 0) >= 10)
     link.resume()
