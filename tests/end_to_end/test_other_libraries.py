@@ -18,8 +18,8 @@ ADAPTERS = {
     "pika": (
         "jobs/backends/rabbitmq/connection.py",
         [*PIKA, pika.adapters.utils.io_services_utils],
-        "_poller _dispatch_fd_events _consumers _body_max_length _publish_marshaled _on_deliver _channels "
-        "_transport _terminate_stream _sock _on_data_available _frame_buffer _create_channel",
+        "_poller _dispatch_fd_events _consumers _body_max_length _output_marshaled_frames _on_deliver "
+        "_channels _transport _terminate_stream _sock _on_data_available _frame_buffer _create_channel",
     ),
     "redis": ("jobs/redis/connections.py", [redis.Connection, redis.SSLConnection], "_connect("),
     "django": (
