@@ -43,7 +43,7 @@ TASKS = """
     def keyed(row: dict):
         note("keyed")
 
-    jobs.queue("ordered", partitions=1)
+    jobs.queue("ordered", partitions=2)
 """
 
 
