@@ -18,8 +18,9 @@ demo: $(READY)
 test: $(READY)
 	$(PYTEST) -m "not slow and not long" $(ARGS)
 
+# These wait still more.
 test-slow: $(READY)
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) --numprocesses 4 -m slow $(ARGS)
 
 test-long: $(READY)
 	$(PYTEST) -m long $(ARGS)

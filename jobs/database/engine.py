@@ -124,7 +124,9 @@ class Database:
     def _open_sqlite(self) -> Any:
         if not Path(self.address).parent.is_dir():
             raise ConfigError(f"database_url names {self.address}, whose folder does not exist.")
-        connection = sqlite3.connect(self.address, TIMEOUT, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            self.address, timeout=TIMEOUT, isolation_level=None, check_same_thread=False
+        )
         connection.create_function("jobs_now", 0, self._clock, deterministic=True)
         deadline = time.monotonic() + TIMEOUT
         while time.monotonic() < deadline:

@@ -38,7 +38,7 @@ def test_the_hpa_model_doubles_every_sync_and_holds_for_five_minutes():
     assert changes == {15: 4, 30: 8, 45: 16, 60: 20, 375: 1}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_few_jobs_are_late_on_a_fifth_less_worker_time_than_keda():
     command = [sys.executable, "-m", "benchmarks.autoscale", "--seeds=1"]

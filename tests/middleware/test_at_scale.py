@@ -14,7 +14,7 @@ from jobs import inspection
 from jobs.redis.breakers import open_breakers
 from support import wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 WORK = """
 import pathlib, time, jobs, ledger
