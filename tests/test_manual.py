@@ -53,6 +53,7 @@ def test_the_reference_has_every_public_name_and_command():
     assert {*jobs.__all__, *COMMANDS} - named == set()
 
 
+@pytest.mark.slow
 def test_the_readmes_job_runs(app):
     app.write(examples("README.md")[0])
     worker = app.worker()

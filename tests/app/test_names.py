@@ -88,6 +88,7 @@ def {name}(order: int):
 """
 
 
+@pytest.mark.slow
 def test_after_a_rename_waiting_jobs_run_and_spent_keys_stay_spent(app):
     app.write(RENAMED.format(name="bill", aliases=[]))
     bill, worker = app.load().bill, app.worker()

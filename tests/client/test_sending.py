@@ -29,6 +29,7 @@ def written(app):
     app.write(TASKS)
 
 
+@pytest.mark.slow
 def test_a_delayed_job_waits_in_its_queue_for_the_first_worker(app):
     app.load().note.with_options(delay="100ms").send()
     wait_until(lambda: app.depth() == 1)
@@ -109,6 +110,7 @@ def test_a_broker_that_is_down_is_named_and_the_password_is_not(app, caplog):
     assert caught.value.messages == sent
 
 
+@pytest.mark.slow
 def test_an_unconfirmed_send_is_in_doubt_and_asend_keeps_the_loop_free(app, proxy):
     way = proxy(app.broker_url)
     note = app.load(broker_url=way.url, send_timeout="2s").note

@@ -34,6 +34,7 @@ def function(order, tenant="t", *rest, flag=False, **others):
     pass
 
 
+@pytest.mark.slow
 @fuzz
 @given(soup(*NUMBERS, *UNITS) | anything | st.timedeltas())
 def test_any_duration_is_refused_or_in_range(value):

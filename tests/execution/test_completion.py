@@ -89,6 +89,7 @@ def test_a_slot_or_a_probe_comes_back_when_both_servers_are_cut_as_its_job_ends(
     app.wait_for("ended", 2, timeout=60, name="first")
 
 
+@pytest.mark.slow
 def test_an_error_that_cannot_be_handled_is_one_dead_letter_and_its_keys_move_on(app):
     app.write(TASKS)
     app.worker()
@@ -115,6 +116,7 @@ def test_a_job_whose_letter_cannot_be_made_is_moved_by_the_broker(app):
     assert "Unexpected TypeError" in worker.log and len(app.records("tried")) == 1
 
 
+@pytest.mark.slow
 def test_a_slow_hook_stalls_no_other_retry(app):
     app.write(TASKS)
     app.worker(env={"SLOW_HOOK": 1})
@@ -126,6 +128,7 @@ def test_a_slow_hook_stalls_no_other_retry(app):
     app.wait_for("attempt", 3, slow=False)
 
 
+@pytest.mark.slow
 def test_a_process_that_dies_of_a_real_time_signal_is_replaced(app):
     app.write(TASKS)
     worker = app.worker()

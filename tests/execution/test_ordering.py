@@ -48,6 +48,7 @@ def neighbours(count):
     return [key for key in map(str, range(100)) if slot_of(key) % 4 == 0][:count]
 
 
+@pytest.mark.slow
 def test_keys_wait_for_their_own_retries_and_dead_jobs_but_not_for_each_other(app, tasks):
     app.worker()
     retrying, gated, free, dying = neighbours(4)
@@ -102,6 +103,7 @@ def test_a_hold_goes_back_to_the_broker_before_its_consumer_timeout(app, tasks):
     assert "Deferred: held" in app.processes[0].log
 
 
+@pytest.mark.slow
 def test_other_keys_go_on_beside_a_job_that_outlasts_the_longest_hold(app, tasks):
     app.worker("--queues", "ledger", env={"JOBS_LONGEST_HOLD": "300ms"})
     long, other = neighbours(2)

@@ -67,6 +67,7 @@ def times(app, name, count):
     return [f"{datetime.fromtimestamp(tick, NEW_YORK):%m-%d %H:%M %Z}" for tick in ticks]
 
 
+@pytest.mark.slow
 def test_each_tick_is_sent_once_however_many_workers_run(app):
     start(app, "--processes", "3", beat="* * * * * *")
     ticks = sorted(record["tick"] for record in app.wait_for("beat", 3))

@@ -58,6 +58,7 @@ def test_equal_sends_are_dropped_while_one_waits(app, tasks):
     assert app.depth() == 1
 
 
+@pytest.mark.slow
 def test_only_a_job_that_may_still_start_stands_in_for_a_send(app, tasks):
     expired = tasks.stale.send(1)
     app.worker()

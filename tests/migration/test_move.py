@@ -38,6 +38,7 @@ def tasks(app):
     return app.load()
 
 
+@pytest.mark.slow
 def test_moved_jobs_keep_their_id_priority_attempts_and_result(app, tasks):
     sent = [tasks.old.send(n) for n in range(3)]
     urgent = tasks.old.with_options(priority=-1).send("urgent")

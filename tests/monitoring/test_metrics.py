@@ -115,6 +115,7 @@ def test_two_workers_on_a_host_never_mix_and_a_killed_process_leaves_no_trace_in
     assert second.scrape()("jobs_outcomes_total", actor="quick") is None
 
 
+@pytest.mark.slow
 def test_queue_and_group_metrics_exist_with_no_worker(app):
     app.write(TASKS)
     app.cli("declare", "tasks", check=True)

@@ -93,6 +93,7 @@ def test_a_row_in_another_relays_hands_holds_back_only_its_key(app, tasks, engin
     assert by_key(app.wait_for("post", 3)) == {"a": [0, 1], "b": [0]}
 
 
+@pytest.mark.slow
 @everywhere
 def test_unsendable_rows_block_only_their_key_and_go_once_mended(app, tasks, url):
     tasks.post.send("a", 0)
@@ -117,6 +118,7 @@ def test_unsendable_rows_block_only_their_key_and_go_once_mended(app, tasks, url
     assert by_key(app.wait_for("post", 3))["a"] == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_delay_counts_from_the_send(app, tasks, url):
     app.worker()
     sent = time.time()
@@ -202,6 +204,7 @@ def test_behind_a_pooler_the_relay_polls_and_keeps_nothing_in_its_session(app, u
     assert "failed" not in relay.log
 
 
+@pytest.mark.slow
 def test_readyz_answers_without_waiting_for_the_broker(app, tasks, proxy):
     line, endpoint = proxy(app.broker_url), Endpoint()
     # An answer that waited for the broker would outlast the test.

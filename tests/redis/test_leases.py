@@ -1,5 +1,7 @@
 """A lease is renewed and freed only by its holder."""
 
+import pytest
+
 from jobs.redis.leases import Lease
 from support import wait_until
 
@@ -34,6 +36,7 @@ def test_a_lease_outlasts_its_term_while_it_is_kept_and_is_freed_by_its_holder_a
     assert theirs.take() == theirs.token
 
 
+@pytest.mark.slow
 def test_trimming_leaves_a_turn_that_another_process_has_taken(app):
     app.write(TASKS)
     app.cli("declare", "tasks", check=True)

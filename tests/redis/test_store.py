@@ -97,6 +97,7 @@ def test_one_caller_s_error_leaves_the_others_their_replies(open_store, redis_ur
         assert [call.result() for call in calls] == [None] * 4
 
 
+@pytest.mark.slow
 def test_a_silent_redis_fails_all_who_wait_and_its_late_replies_reach_nobody(open_store, redis_url, proxy):
     link = proxy(redis_url)
     with open_store(link.url) as store, ThreadPoolExecutor(4) as threads:

@@ -17,6 +17,7 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_example_tests_pass(tmp_path):
     (tmp_path / "test_examples.py").write_text("\n".join(examples("testing.md")))
     done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)

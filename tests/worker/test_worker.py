@@ -95,6 +95,7 @@ def test_sigterm_lets_a_running_job_finish_and_gives_back_the_rest_at_once(app, 
     assert (len(app.records("started")), way.accepted) == (3, connections)
 
 
+@pytest.mark.slow
 def test_a_draining_worker_does_not_keep_the_oldest_job_from_a_busy_one(app, tasks):
     worker = app.worker("--threads", "1")
     tasks.gated.send(0)
@@ -130,6 +131,7 @@ def test_a_queue_that_is_paused_under_a_running_job_keeps_its_order_and_is_let_g
     assert [record["tag"] for record in app.wait_for("finished", 4)] == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_stopping_worker_sends_the_acks_that_it_has_gathered(app, tasks):
     app.write(
         TASKS + "from jobs.backends.rabbitmq import acks\nacks._GATHER = 3600\n"
@@ -176,6 +178,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_after_a_lost_connection_a_late_ack_settles_nothing(app, tasks, proxy):
     way = proxy(app.broker_url)
     worker = app.worker("--threads", "1", env={"JOBS_BROKER_URL": way.url})
@@ -218,6 +221,7 @@ def test_a_message_survives_25_workers_that_take_it_and_disconnect(app, tasks):
     app.wait_for("ran")
 
 
+@pytest.mark.slow
 def test_a_second_worker_takes_the_job_that_the_first_cannot_start(app, tasks):
     app.worker("--threads", "1")
     with jobs.bulk():  # Quick jobs widen its window first.
@@ -252,6 +256,7 @@ def test_a_process_is_replaced_after_its_number_of_jobs(app, tasks):
     assert sorted(record["tag"] for record in ran) == list(range(7))
 
 
+@pytest.mark.slow
 def test_a_process_that_leaks_is_drained_and_replaced(app, tasks):
     worker = app.worker("--threads", "1", "--max-memory", "200MB")
     for tag in range(25):
@@ -274,6 +279,7 @@ def test_a_memory_limit_below_the_start_up_size_is_reported_and_does_not_loop(ap
     assert any(line.get("actor") == "fails_once" and line["job_id"] and line["traceback"] for line in lines)
 
 
+@pytest.mark.slow
 def test_a_job_for_the_next_deploy_waits_for_it_with_no_retry_used(app, tasks):
     old = app.worker()
     jobs.send("newcomer")
