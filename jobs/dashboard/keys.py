@@ -127,7 +127,7 @@ def _rows(queue: str, keys: Sequence[str], declared: Sequence[DeclaredLimit], va
     from jobs.database import lines
 
     found = {each.key: each for each in lines.busiest(database, len(keys), queue, among=keys)} if keys else {}
-    gates = lines.gates(database, queue, list(found)) if found else {}
+    gates = lines.gates(database, queue, keys) if keys else {}
 
     def row(key: str) -> Row:
         weight = _setting(WEIGHT, queue, key, "1", values)

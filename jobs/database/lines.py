@@ -26,6 +26,7 @@ STEP = 1000
 _MOST_GATES = 50
 _NOT_CANCELLED = held.c.expires_at.is_distinct_from(0)
 _IN_LINE = held.c.taker.is_(None) & _NOT_CANCELLED
+_IN_HAND = lines.c.id.in_(sa.select(held.c.line).where(held.c.taker.is_not(None)))
 
 
 class Key(NamedTuple):
@@ -90,7 +91,7 @@ def gates(database: Database, queue: str, keys: Sequence[str]) -> dict[str, list
     """What these keys' jobs wait behind: the gates of each key's longest lines."""
     rank = sa.func.row_number().over(partition_by=lines.c.key, order_by=lines.c.size.desc()).label("rank")
     theirs = sa.select(lines.c.key, lines.c.gate, rank).where(_ours(database, queue), lines.c.key.in_(keys))
-    ranked = theirs.where(WAITING).subquery()
+    ranked = theirs.where(WAITING | _IN_HAND).subquery()
     found: dict[str, list[Gate]] = {}
     with database.transaction(write=False) as connection:
         for key, gate, _ in connection.execute(sa.select(ranked).where(ranked.c.rank <= _MOST_GATES)):
@@ -232,7 +233,7 @@ def wake(database: Database, changes: Sequence[Limit]) -> None:
 
 def prune(database: Database) -> None:
     """Delete the lines that have no job left."""
-    unused = EMPTY & lines.c.id.not_in(sa.select(held.c.line).where(held.c.taker.is_not(None)))
+    unused = EMPTY & ~_IN_HAND
     for _ in range(20):
         with database.transaction(by_index=True) as connection:
             query = sa.select(lines.c.id).where(unused).limit(STEP).with_for_update(skip_locked=True)

@@ -68,6 +68,7 @@ SHOP = """
 """
 
 TENANTS = """
+    import os, time
     import jobs, ledger
 
     @jobs.actor(queue_name="orders", max_retries=1, min_backoff=10, max_backoff=10, sensitive=["card"])
@@ -85,8 +86,10 @@ TENANTS = """
         ledger.record("delivered", tenant=tenant, number=number)
 
     @jobs.actor(queue_name="crawl", fair_by="{tenant}", rate_limit=jobs.Rate("1/h", per="{site}"))
-    def fetch(tenant: str, site: str):
-        pass
+    def fetch(tenant: str, site: str, until: str = "."):
+        ledger.record("fetching", tenant=tenant)
+        while not os.path.exists(until):
+            time.sleep(0.01)
 
     @jobs.actor(queue_name="sms", rate_limit="1/s")
     def send_sms(number: int):

@@ -118,3 +118,11 @@ def test_a_limit_that_goes_by_another_key_is_not_offered(tenants, board):
         "concurrency": "key",
         "rate_limit": "other",
     }
+
+
+def test_nor_is_it_offered_while_a_worker_has_all_the_jobs(tenants, board, module_database_app, tmp_path):
+    tenants.fetch.send("slow", "example.org", str(tmp_path / "go"))
+    module_database_app.wait_for("fetching", tenant="slow")
+    row = board.wait("key", lambda row: row, queue="crawl", key="slow")
+    (tmp_path / "go").touch()
+    assert (row["held"], {each["kind"]: each["per"] for each in row["limits"]}["rate_limit"]) == (0, "other")
