@@ -26,7 +26,7 @@ class _Key:
             from cryptography.fernet import Fernet, InvalidToken
         except ImportError as error:
             raise ConfigError(f"{_SETTING} needs the extra jobs[encryption]: {error}.") from None
-        secret = base64.urlsafe_b64decode(text.rstrip("=") + "=")
+        secret = base64.b64decode(text.replace("-", "+").replace("_", "/").rstrip("=") + "=")
         self.id = hashlib.sha256(secret).hexdigest()[:8].encode()
         self._fernet, self._invalid = Fernet(base64.urlsafe_b64encode(secret)), InvalidToken
 

@@ -158,6 +158,7 @@ def test_a_key_function_is_hashed_only_if_it_shows_a_value(kit):
     assert plain == "7" and hashed == again and CARD not in hashed
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")  # One key is in standard Base64.
 def test_keys_rotate_and_a_missing_one_loses_nothing(kit):
     seen = []
 
