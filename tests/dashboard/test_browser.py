@@ -65,6 +65,7 @@ def test_a_queue_is_paused_and_resumed(shop, dashboard, browser, module_app):
     browser.open(f"{dashboard.url}#/queues")
     browser.click("td a", "emails")
     browser.find("h1", "emails")
+    browser.find(".chart h2", "Retries per minute")
     assert browser.texts(".chart h2") == [
         "Depth", "Wait", "Throughput", "Run time", "Errors per minute", "Retries per minute",
     ]  # fmt: skip
