@@ -20,7 +20,10 @@ if TYPE_CHECKING:
         InvalidJob,
         QueueFull,
         RedisUnavailable,
+        RunFailed,
         SendTimeout,
+        StepFailed,
+        WaitTimeout,
     )
     from jobs.core.job import current
     from jobs.core.outcomes import Reject, Retry
@@ -34,6 +37,9 @@ if TYPE_CHECKING:
     from jobs.middleware.rate_limit import Rate
     from jobs.scheduling.schedules import schedule, schedules, unschedule
     from jobs.workflows.aggregators import aggregator
+    from jobs.workflows.durable.flow import Flow
+    from jobs.workflows.durable.handles import WorkflowRun, signal, workflow_run
+    from jobs.workflows.durable.workflow import Workflow, workflow
     from jobs.workflows.fan_out import FanOut, FanOutReport, fan_out
     from jobs.workflows.gather import agather, gather
 
@@ -49,13 +55,19 @@ __all__ = [
     "Event",
     "FanOut",
     "FanOutReport",
+    "Flow",
     "InvalidJob",
     "QueueFull",
     "Rate",
     "RedisUnavailable",
     "Reject",
     "Retry",
+    "RunFailed",
     "SendTimeout",
+    "StepFailed",
+    "WaitTimeout",
+    "Workflow",
+    "WorkflowRun",
     "actor",
     "agather",
     "aggregator",
@@ -82,9 +94,12 @@ __all__ = [
     "send",
     "set_limit",
     "set_weight",
+    "signal",
     "subscriber",
     "testing",
     "unschedule",
+    "workflow",
+    "workflow_run",
 ]  # fmt: skip
 
 # Names load at first use, so that the command line and the workers' parent stay small and quick.
@@ -95,8 +110,11 @@ _HOMES = {
     "workflows.aggregators": "aggregator",
     "workflows.fan_out": "FanOut FanOutReport fan_out",
     "workflows.gather": "agather gather",
+    "workflows.durable.flow": "Flow",
+    "workflows.durable.handles": "WorkflowRun signal workflow_run",
+    "workflows.durable.workflow": "Workflow workflow",
     "core.errors": "BrokerUnavailable ConfigError DatabaseUnavailable Error InvalidJob QueueFull "
-    "RedisUnavailable SendTimeout",
+    "RedisUnavailable RunFailed SendTimeout StepFailed WaitTimeout",
     "events": "Event apublish listen publish subscriber",
     "core.job": "current",
     "execution.on_dead": "DeadJob",

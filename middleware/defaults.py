@@ -28,6 +28,7 @@ from jobs.middleware.privacy import Privacy
 from jobs.middleware.rate_limit import RateLimit
 from jobs.middleware.results import RedisResults
 from jobs.middleware.sentry import Sentry
+from jobs.middleware.steps import Steps
 from jobs.middleware.tracking import Tracking
 from jobs.middleware.unique import Unique
 
@@ -50,6 +51,6 @@ def defaults(broker: Broker) -> list[dramatiq.Middleware]:
     fences = [Ordering(), Control(), Expiry(), PoisonFence()]
     breaker, concurrency, rate = CircuitBreaker(), ConcurrencyLimit(), RateLimit()
     holding = Holding([rate, concurrency, breaker])
-    guards = [holding, breaker, Idempotency(), concurrency, rate, Unique(), Backpressure()]
+    guards = [holding, breaker, Idempotency(), concurrency, rate, Unique(), Backpressure(), Steps()]
     from_dramatiq = [AgeLimit(), TimeLimit(), ShutdownNotifications(), Callbacks(), Pipelines(), Retries()]
     return [Privacy(), *observers, *fences, *guards, *from_dramatiq, Results(backend=RedisResults(broker))]

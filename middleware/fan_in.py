@@ -19,14 +19,18 @@ from jobs.core import envelope
 from jobs.core.arguments import encode_result
 from jobs.core.conversion import to_wire
 from jobs.core.errors import OUTAGES, Error, InvalidJob
+from jobs.core.fan_in import OPTION, DeadMember, Place, Progress, Verdict
 from jobs.core.job import Job
 from jobs.core.logs import about
-from jobs.core.outcomes import Dead, Done, Outcome
+from jobs.core.outcomes import Dead, Defer, Done, Outcome
 from jobs.core.text import shorten
-from jobs.redis.fan_in import OPTION, DeadMember, FanInState, Place, Progress, Verdict
+from jobs.redis.fan_in import FanInState
 
 if TYPE_CHECKING:
     from jobs.app.broker import Broker
+    from jobs.database.fan_ins import FanInRows
+
+    State = FanInState | FanInRows
 
 log = logging.getLogger("jobs.job")
 MOST_DEAD_LISTED = 1000
@@ -37,7 +41,7 @@ CHOOSER = "fan-out:choose"
 
 
 class Callback(msgspec.Struct):
-    """A fan-out's callback, as it waits in Redis."""
+    """A fan-out's callback, as it is stored."""
 
     message: str
     slot: str | None  # The parameter for the report. "*" is after the positional arguments.
@@ -62,7 +66,16 @@ class Callbacks(Callback, omit_defaults=True):
         return self.on_failure if progress.failed else self.on_success
 
 
-def send_callback(broker: Broker, state: FanInState) -> bool:
+def state_of(broker: Broker, id: str, *, database: bool) -> State:
+    if not database:
+        return FanInState(broker.store, id)
+    found = broker.database
+    from jobs.database.fan_ins import FanInRows
+
+    return FanInRows(found, id)
+
+
+def send_callback(broker: Broker, state: State) -> bool:
     """False if the fan-out is to stay open, since a replay of its dead members may yet earn the callback."""
     stored, progress = state.callback(), state.progress()
     if not stored or not progress:
@@ -94,6 +107,9 @@ class FanIn(Middleware):
         return OPTION in job.options
 
     def admit(self, job: Job) -> Outcome | None:
+        if not self.broker.settings.database_url and (place := _place(job.options)) and place.database:
+            log.warning("Its fan-out is counted in a database, which this worker lacks.", extra=about(job))
+            return Defer(5, "database")
         return Done("chosen") if job.actor_name == CHOOSER else None
 
     def conclude(self, job: Job, outcome: Outcome) -> Outcome:
@@ -120,8 +136,8 @@ class FanIn(Middleware):
             why = "An equal job was waiting, or its queue was sampling."
             self._count_death(place, _dead(place, send.message, "dropped", why))
 
-    def _state(self, place: Place) -> FanInState:
-        return FanInState(self.broker.store, place.id)
+    def _state(self, place: Place) -> State:
+        return state_of(self.broker, place.id, database=place.database)
 
     def _count_death(self, place: Place, member: DeadMember) -> None:
         broker, state = self.broker, self._state(place)
@@ -140,7 +156,7 @@ class FanIn(Middleware):
     @staticmethod
     def _is_due(place: Place, verdict: Verdict) -> bool:
         if verdict == "unknown" and not place.gather:
-            log.warning("Redis no longer has the fan-out %r, so no callback follows its members.", place.id)
+            log.warning("The count of the fan-out %r is gone, so no callback follows its members.", place.id)
         return verdict == "complete" and not place.gather
 
 
@@ -157,7 +173,7 @@ def _is_sent_again(job: Job) -> bool:
     return any(send.message.message_id == job.id for send in job.follow_ups)
 
 
-def _count(job: Job, outcome: Done, place: Place, state: FanInState) -> Verdict:
+def _count(job: Job, outcome: Done, place: Place, state: State) -> Verdict:
     if outcome.reason == "cancelled":
         return state.died(_dead(place, job.message, "cancelled", ""))
     if job.options.get("pipe_target") and not outcome.reason:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from jobs.client.hooks import Middleware
+from jobs.core import runs
 from jobs.core.outcomes import Again, Dead, Outcome
 from jobs.core.queues import EventQueue, WorkQueue
 from jobs.core.text import describe
@@ -41,7 +42,9 @@ class OpenTelemetry(Middleware):
         else:
             facts = self._facts("send", "send", send.queue, None) | {"jobs.actor": message.actor_name}
         facts["messaging.message.id"] = message.message_id
-        span = tracer.start_span(_name(facts), kind=trace.SpanKind.PRODUCER, attributes=facts)
+        # A workflow's step belongs to the trace in which its run started.
+        parent = propagate.extract(_carrier(message.options)) if runs.OPTION in message.options else None
+        span = tracer.start_span(_name(facts), parent, trace.SpanKind.PRODUCER, facts)
         send.state[OPTION], message.options[OPTION] = span, {}
         propagate.inject(message.options[OPTION], trace.set_span_in_context(span))
 
@@ -64,9 +67,7 @@ class OpenTelemetry(Middleware):
         from opentelemetry import context, propagate, trace
 
         assert self._tracer is not None
-        given = job.options.get(OPTION)
-        carrier = {k: v for k, v in given.items() if isinstance(v, str)} if isinstance(given, dict) else {}
-        sent_in, facts = propagate.extract(carrier), self._job_facts(job)
+        sent_in, facts = propagate.extract(_carrier(job.options)), self._job_facts(job)
         sender = trace.get_current_span(sent_in).get_span_context()
         links = [trace.Link(sender)] if sender.is_valid else []
         span = self._tracer.start_span(_name(facts), sent_in, trace.SpanKind.CONSUMER, facts, links)
@@ -100,11 +101,18 @@ class OpenTelemetry(Middleware):
         facts = self._facts("process", "process", job.queue, topic)
         if topic:
             facts["messaging.consumer.group.name"] = job.queue.name.partition(":")[2]
+        if mark := runs.mark_of(job.message):
+            facts["jobs.workflow_run"] = mark.run_id
         return facts | {
             "messaging.message.id": job.id,
             "jobs.actor": job.actor_name,
             "jobs.attempt": job.attempt,
         }
+
+
+def _carrier(options: dict[str, Any]) -> dict[str, str]:
+    given = options.get(OPTION)
+    return {k: v for k, v in given.items() if isinstance(v, str)} if isinstance(given, dict) else {}
 
 
 def _tracer_of(trace: Any) -> Tracer | None:

@@ -122,7 +122,7 @@ class Unique(Middleware):
         return OPTION in job.options
 
     def admit(self, job: Job) -> Outcome | None:
-        """It is the last guard to be asked, so a job that another holds back still counts as waiting."""
+        """It is asked after the limits, so a job that one of them holds back still counts as waiting."""
         if job.actor is not None:
             self._forget(job)
         return None

@@ -5,22 +5,19 @@ from __future__ import annotations
 import dataclasses
 import logging
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import dramatiq
 from dramatiq.middleware import AgeLimit, MiddlewareError, Retries, ShutdownNotifications, TimeLimit
 from dramatiq.results import Results
 
-from jobs import backends
+from jobs.app.servers import Servers
 from jobs.app.settings import read_actor_names, read_settings, stray_variables
 from jobs.app.unheeded import Unheeded
 from jobs.backends.base import Backend
 from jobs.client.actor import check_may_move
 from jobs.client.hooks import Middleware, overrides
-from jobs.client.recorder import Recorder
 from jobs.client.sender import Send, Sender
 from jobs.core import encryption, sensitive
 from jobs.core.counters import Counters
@@ -64,49 +61,6 @@ _SETTINGS_ONLY = (
     "dramatiq.middleware.time_limit",
     "sentry_sdk.integrations.dramatiq",
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Servers:
-    """Everything that follows from the settings. Making it opens no connection."""
-
-    settings: Settings
-    backend: Backend
-    store: Store
-    clock: Callable[[], float] = time.time
-    sleep: Callable[[float], None] = time.sleep
-    recorder: Recorder | None = None  # With the history on.
-
-    @classmethod
-    def real(cls, settings: Settings) -> Servers:
-        made = cls(settings, backends.connect(settings), Store(settings.redis_url, settings.namespace))
-        if not settings.history:
-            return made
-        if not settings.database_url:
-            raise ConfigError("history needs a database to keep it in. Set JOBS_DATABASE_URL.")
-        # The recorder's connections are its own, so that slow writes keep none from the held jobs.
-        return dataclasses.replace(made, recorder=Recorder(made.database, made.store))
-
-    @cached_property
-    def database(self) -> Database:
-        if not self.settings.database_url:
-            raise ConfigError(
-                "This needs a database. Set JOBS_DATABASE_URL to postgresql://... or sqlite:///PATH."
-            )
-        try:
-            from jobs.database.engine import Database
-
-            return Database(self.settings.database_url, self.settings.namespace, self.clock)
-        except ImportError as error:
-            raise ConfigError(f"database_url needs the extra jobs[database]: {error}.") from error
-
-    def close(self) -> None:
-        self.backend.close()
-        if self.recorder is not None:
-            self.recorder.close()
-        self.store.close()
-        if "database" in vars(self):
-            self.database.close()
 
 
 class Broker(dramatiq.Broker):

@@ -7,6 +7,7 @@ import click
 from jobs.app import loader
 from jobs.core.queues import Broadcast
 from jobs.middleware.holding import Holding
+from jobs.workflows.durable.starting import check_database, starters
 
 
 @click.command("declare")
@@ -18,6 +19,7 @@ def command(modules: tuple[str, ...], repartition: bool) -> None:
     queues = [queue for queue in broker.served() if not isinstance(queue, Broadcast)]
     holding: Holding = broker.find(Holding)
     holding.check_database(queues)
+    check_database(broker, starters(queues))
     broker.backend.provision(queues, repartition=repartition)
     for queue in queues:
         click.echo(

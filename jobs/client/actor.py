@@ -139,23 +139,21 @@ class WithOptions(Generic[P, R]):
     """An actor, with options for the jobs sent through this object."""
 
     def __init__(self, actor: Actor[P, R], options: dict[str, Any], delay: Callable[[float], float]) -> None:
-        self._actor = actor
+        self.actor = actor
         self._options = options
         self._delay = delay
 
     def send(self, /, *args: P.args, **kwargs: P.kwargs) -> Message[R]:
-        return self._actor.broker.sender.send(self._outgoing(args, kwargs))
+        return self.actor.broker.sender.send(self._outgoing(args, kwargs))
 
     async def asend(self, /, *args: P.args, **kwargs: P.kwargs) -> Message[R]:
-        return await self._actor.broker.sender.asend(self._outgoing(args, kwargs))
+        return await self.actor.broker.sender.asend(self._outgoing(args, kwargs))
 
     def message(self, /, *args: P.args, **kwargs: P.kwargs) -> Message[R]:
         """For a pipeline, in which the delay counts from the end of the step before."""
-        delay = round(self._delay(self._actor.broker.clock()) * 1000)
+        delay = round(self._delay(self.actor.broker.clock()) * 1000)
         options = {**self._options, "delay": delay} if delay else self._options
-        return self._actor.message_with_options(args=args, kwargs=kwargs, **options)
+        return self.actor.message_with_options(args=args, kwargs=kwargs, **options)
 
     def _outgoing(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Send:
-        return self._actor.outgoing(
-            args, kwargs, dict(self._options), self._delay(self._actor.broker.clock())
-        )
+        return self.actor.outgoing(args, kwargs, dict(self._options), self._delay(self.actor.broker.clock()))

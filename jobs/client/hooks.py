@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -95,8 +96,9 @@ class Middleware(dramatiq.Middleware):
         """Change the outcome, or send what must be confirmed before the ack. An outage repeats the call."""
         return outcome
 
-    def commit(self, job: Job, outcome: Outcome) -> None:
-        """All is confirmed, and the ack is next. For Done and Dead, an outage repeats the call."""
+    def commit(self, job: Job, outcome: Outcome) -> Future[None] | None:
+        """All is confirmed, and the ack is next, or after the future. For Done and Dead, an outage repeats the call."""
+        return None
 
     def observe(self, job: Job, outcome: Outcome) -> None:
         """The delivery has ended. Errors here are logged."""

@@ -6,7 +6,7 @@ import asyncio
 import dataclasses
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
@@ -23,6 +23,7 @@ from jobs.core import background, envelope, hints, sensitive
 from jobs.core.arguments import Arguments, arguments_of, loosely
 from jobs.core.errors import BrokerUnavailable, Error, InvalidJob, SendTimeout
 from jobs.core.queues import WorkQueue
+from jobs.core.runs import in_workflow
 
 if TYPE_CHECKING:
     from jobs.app.broker import Broker
@@ -98,16 +99,19 @@ class Sender:
             each for each in reversed(broker.middleware) if overrides(each, "after_enqueue")
         ]
 
-    def send(self, send: Send) -> dramatiq.Message[Any]:
-        """Returns when it is confirmed, or when `bulk()`, a transaction or a delivery step has taken it."""
+    def send(self, send: Send, instead: Callable[[Send], None] | None = None) -> dramatiq.Message[Any]:
+        """Returns when it is confirmed, or when `bulk()`, a transaction or a delivery step has taken it.
+
+        `instead` stores it in the broker's place.
+        """
         if self._prepare(send):
             if send.guards and any(guard.divert(send) for guard in send.guards):
                 self._diverted(send)
             else:
-                self.dispatch(send)
+                (instead or self.dispatch)(send)
         return send.message
 
-    async def asend(self, send: Send) -> dramatiq.Message[Any]:
+    async def asend(self, send: Send, instead: Callable[[Send], None] | None = None) -> dramatiq.Message[Any]:
         """Whatever may block runs on another thread: the guards, and other people's hooks."""
         if await asyncio.to_thread(self._prepare, send) if self._before_enqueue else self._prepare(send):
             for guard in send.guards:
@@ -115,7 +119,7 @@ class Sender:
                     await asyncio.to_thread(self._diverted, send)
                     break
             else:
-                await self._adispatch(send)
+                await (asyncio.to_thread(instead, send) if instead else self._adispatch(send))
         return send.message
 
     def dispatch(self, send: Send) -> None:
@@ -188,6 +192,8 @@ class Sender:
 
     def _prepare(self, send: Send) -> bool:
         """Encode it. False if a delivery step has taken it."""
+        if in_workflow.get():
+            raise InvalidJob("A workflow's function runs many times, so it cannot send. Use flow.run().")
         captured = _captured.get()
         if captured is not None:
             send.follow_up, message = True, send.message

@@ -172,6 +172,12 @@ class Signature:
             found[name] = kind | None if optional else kind
         return found
 
+    @cached_property
+    def returns(self) -> Any:
+        """The type of the result, where the function says it."""
+        kind = conversion.resolve(signature_of(self._function).return_annotation, self._function)
+        return Any if isinstance(kind, Unresolved) or kind is type(None) else kind
+
     @property
     def first(self) -> str:
         """The parameter that gets a call's first argument."""
@@ -307,7 +313,7 @@ def _unencodable(name: str, value: object, error: Exception) -> str:
 
 
 def encode_result(result: object) -> str:
-    """A job's result, for Redis. Raises a ValueError that says why it cannot be kept."""
+    """A job's result, as it is stored. Raises a ValueError that says why it cannot be kept."""
     try:
         encoded = msgspec.json.encode(to_wire(result))
     except (TypeError, ValueError, RecursionError) as error:
@@ -315,6 +321,31 @@ def encode_result(result: object) -> str:
     if len(encoded) > MAX_RESULT_BYTES:
         raise ValueError(f"it has {len(encoded):,} bytes, and the limit is {MAX_RESULT_BYTES:,}")
     return "null" if encoded == b"null" else encoder.to_stored(encoded)
+
+
+def checked_result(actor: object, result: object) -> str:
+    """The same, for a result that will be restored to its actor's annotation."""
+    try:
+        stored = encode_result(result)
+    except ValueError as error:
+        raise ValueError(f"its result cannot be kept: {error}") from None
+    if returns(actor) is not Any:
+        restore_result(actor, msgspec.json.decode(msgspec.json.encode(to_wire(result))))
+    return stored
+
+
+def returns(actor: object) -> Any:
+    signature = getattr(actor, "signature", None)
+    return signature.returns if isinstance(signature, Signature) else Any
+
+
+def restore_result(actor: object, wire: Any) -> Any:
+    """Raises a ValueError if it does not fit the annotation."""
+    kind = returns(actor)
+    try:
+        return wire if kind is Any or type(wire) is kind else from_wire(wire, kind)
+    except Exception as error:  # A model's own validator may raise anything.
+        raise ValueError(f"its result does not fit {spell(kind)}: {error!s:.500}") from None
 
 
 def decode_result(stored: str) -> Any:

@@ -55,6 +55,16 @@ def fill(future: Future[T], action: Callable[[], T]) -> None:
         future.set_exception(error)
 
 
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    """Ask less often as time passes, down to twice a second."""
+    began = time.monotonic()
+    while not condition():
+        if (waited := time.monotonic() - began) >= seconds:
+            return False
+        time.sleep(min(0.01 + waited / 10, 0.5, seconds - waited))
+    return True
+
+
 class Periodic:
     """Repeats an action on a thread of its own, with a pause after each round, and outlasts its errors."""
 

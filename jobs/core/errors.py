@@ -50,6 +50,25 @@ class DatabaseUnavailable(Error):
     """The database could not be reached, or takes no work now."""
 
 
+class StepFailed(Error):
+    """A workflow's step is dead. `reason` is its dead letter's, and `error` the text of its exception."""
+
+    def __init__(self, step: str, reason: str, error: str = "") -> None:
+        super().__init__(step, reason, error)
+        self.step, self.reason, self.error = step, reason, error
+
+    def __str__(self) -> str:
+        return f"The step {self.step} has failed ({self.reason}). {self.error}".strip()
+
+
+class RunFailed(Error):
+    """The run of a workflow has no result, as it has failed or was cancelled."""
+
+
+class WaitTimeout(Error, TimeoutError):
+    """A signal, or the end of a run, did not come in time."""
+
+
 OUTAGES = (DatabaseUnavailable, RedisUnavailable, BrokerUnavailable, SendTimeout)
 
 for _kind in (Error, *Error.__subclasses__()):

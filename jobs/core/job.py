@@ -91,6 +91,10 @@ class Job(dramatiq.MessageProxy):
         return given if isinstance(given, dict) else {}
 
     @property
+    def idempotency_key(self) -> str:
+        return self.options.get("idempotency_key") or self.id
+
+    @property
     def identity(self) -> str:
         """The same for every delivery of this job, also if it came with no id, and for no other group's."""
         body = self.delivery.body
@@ -168,6 +172,10 @@ class Current(Protocol):
 
     @property
     def headers(self) -> Mapping[str, Any]: ...
+
+    @property
+    def idempotency_key(self) -> str:
+        """Its own, or else its id. It is the same in every attempt, so an outside API can drop a repeat."""
 
     def progress(self, fraction: float, note: str = "") -> None: ...
 

@@ -46,8 +46,12 @@ _BEGIN = {False: _set(**_LIMITS, jit="off"), True: _set(**_LIMITS, **_BY_INDEX, 
 class Database:
     """One namespace of the tables. Making it opens no connection, and every outage is a DatabaseUnavailable."""
 
-    def __init__(self, url: str, namespace: str, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self, url: str, namespace: str, clock: Callable[[], float] = time.time, *, throwaway: bool = False
+    ) -> None:
+        """A `throwaway` one is a test's. It is made without migrations, and waits for no disk."""
         self.namespace = namespace
+        self._throwaway = throwaway
         self._clock = clock
         self._upgraded = False
         self._pid = os.getpid()
@@ -80,8 +84,10 @@ class Database:
 
     def upgrade(self) -> None:
         """Create or upgrade the tables, while other processes wait. Those of a later release are left alone."""
-        with self._begin(write=False) as connection:
-            behind = _revision(connection) < tables.REVISION
+        with self._begin(write=self._throwaway) as connection:
+            if self._throwaway:
+                tables.metadata.create_all(connection)
+            behind = not self._throwaway and _revision(connection) < tables.REVISION
         if behind:
             logging.getLogger("alembic").setLevel(logging.WARNING)
             from alembic import command, config  # Few processes ever need it.
@@ -134,7 +140,7 @@ class Database:
                 connection.execute("PRAGMA journal_mode = WAL")
                 break
             time.sleep(0.01)
-        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute(f"PRAGMA synchronous = {'OFF' if self._throwaway else 'FULL'}")
         return connection
 
 

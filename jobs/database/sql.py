@@ -49,7 +49,7 @@ def unnest(**types: Any) -> Any:
 
 
 class Batch:
-    """One write for many rows, in their order. It costs PostgreSQL one statement, and needs no prepared one.
+    """One statement for many rows, in their order. It costs PostgreSQL one round trip, and is not prepared.
 
     `build` gets the row, whose attributes are the names in `types`, and the dialect's `insert`.
     """
@@ -65,8 +65,17 @@ class Batch:
             each = [dict(zip(self._names, row, strict=True), **shared) for row in rows]
             connection.execute(self._on_sqlite, each)
         elif rows:
-            columns = map(list, zip(*rows, strict=True))
-            connection.execute(self._on_postgresql, dict(zip(self._names, columns, strict=True), **shared))
+            connection.execute(self._on_postgresql, self._arrays(rows) | shared)
+
+    def rows(self, connection: sa.Connection, rows: Sequence[Sequence[Any]]) -> Sequence[sa.Row[Any]]:
+        """Run a statement that returns rows."""
+        if rows and connection.dialect.name != "sqlite":
+            return connection.execute(self._on_postgresql, self._arrays(rows)).all()
+        each = (dict(zip(self._names, row, strict=True)) for row in rows)
+        return [found for row in each for found in connection.execute(self._on_sqlite, row)]
+
+    def _arrays(self, rows: Sequence[Sequence[Any]]) -> dict[str, list[Any]]:
+        return dict(zip(self._names, map(list, zip(*rows, strict=True)), strict=True))
 
 
 def insert_from(insert: Any, table: sa.Table, **values: Any) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import sqlalchemy as sa
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, Text
 
-REVISION = "0001"
+REVISION = "0002"
 VERSION_TABLE = "jobs_version"
 Serial = BigInteger().with_variant(Integer, "sqlite")
 
@@ -70,7 +70,7 @@ takers = sa.Table(
     Column("seen_at", Double, nullable=False),
 )
 
-# Numbers that only rise: the turn that each queue now serves, and the revision of the limits.
+# Numbers that only rise: the turn that each queue now serves, the revision of the limits, and ended runs.
 counters = sa.Table(
     "jobs_counters",
     metadata,
@@ -148,4 +148,99 @@ schedules = sa.Table(
     Column("wake_at", Double),  # Its next tick, or the end of a claim on that. Empty while it is paused.
     Column("error", Text),  # Why its next tick could not be sent.
     sa.Index("jobs_schedules_due", "namespace", "wake_at"),
+)
+
+# The runs of workflows. `core/runs.py` explains the columns of this table and the next.
+runs = sa.Table(
+    "jobs_runs",
+    metadata,
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("namespace", Text, nullable=False),
+    Column("id", Text, nullable=False),
+    Column("workflow", Text, nullable=False),
+    Column("queue", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    Column("wake_at", Double),
+    Column("expires_at", Double),
+    Column("epoch", Integer, nullable=False, server_default="0"),
+    Column("open_steps", Integer, nullable=False, server_default="0"),
+    Column("size", BigInteger, nullable=False, server_default="0"),
+    Column("patches", Text, nullable=False, server_default="[]"),
+    Column("waits_for", Text),
+    Column("ends_as", Text),
+    Column("failed_from", Integer),
+    Column("failed_to", Integer),
+    Column("parent", Text),
+    Column("error", Text),
+    sa.Index("jobs_runs_id", "namespace", "id", unique=True),
+    sa.Index("jobs_runs_started", "namespace", "started_at"),
+    partial_index("jobs_runs_due", "namespace", "wake_at", where="wake_at IS NOT NULL"),
+    partial_index("jobs_runs_expiring", "namespace", "expires_at", where="expires_at IS NOT NULL"),
+    partial_index("jobs_runs_not_done", "namespace", "state", "workflow", where="state <> 'done'"),
+)
+
+steps = sa.Table(
+    "jobs_steps",
+    metadata,
+    Column("run", BigInteger, primary_key=True, autoincrement=False),
+    Column("position", Integer, primary_key=True, autoincrement=False),
+    Column("kind", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("arguments", Text),
+    Column("sensitive", Text, nullable=False, server_default=""),
+    Column("job_id", Text),
+    Column("due_at", Double),
+    Column("ended_at", Double),
+    Column("result", Text),
+    Column("reason", Text),
+    Column("error", Text),
+    Column("body", LargeBinary),
+    Column("copy", Text),  # The send that has claimed it.
+    Column("attempts", Integer, nullable=False, server_default="0"),
+    Column("started_at", Double),  # Of its latest attempt.
+    Column("failures", Text, nullable=False, server_default=""),
+)
+
+# The signals that no wait has taken yet.
+signals = sa.Table(
+    "jobs_signals",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    Column("run", BigInteger, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("value", Text, nullable=False),
+    Column("sent_at", Double, nullable=False),
+    sa.Index("jobs_signals_run", "run", "id"),
+    sqlite_autoincrement=True,
+)
+
+fan_ins = sa.Table(
+    "jobs_fan_ins",
+    metadata,
+    Column("namespace", Text, primary_key=True),
+    Column("id", Text, primary_key=True),
+    Column("total", Integer, nullable=False),
+    Column("succeeded", Integer, nullable=False, server_default="0"),
+    Column("failed", Integer, nullable=False, server_default="0"),
+    Column("callback", Text, nullable=False),
+    Column("closed", Boolean, nullable=False, server_default=sa.false()),
+    Column("patience", Double, nullable=False),  # How long it outlives the latest end of a member.
+    Column("expires_at", Double, nullable=False),
+    sa.Index("jobs_fan_ins_expiring", "namespace", "expires_at"),
+)
+
+# How each member has ended. A row with a `step` is a job of the member's pipeline that has handed on.
+fan_in_members = sa.Table(
+    "jobs_fan_in_members",
+    metadata,
+    Column("namespace", Text, primary_key=True),
+    Column("id", Text, primary_key=True),
+    Column("member", Integer, primary_key=True, autoincrement=False),
+    Column("step", Text, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("value", Text, nullable=False),
 )

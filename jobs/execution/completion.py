@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import traceback
 from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -35,8 +36,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("jobs.job")
 
 T = TypeVar("T")
-# Completing takes no thread while it waits. It yields seconds to rest, or messages whose errors it gets back.
-Steps = Generator[float | Sequence[Outgoing], Any, T]
+# Completing takes no thread while it waits. It yields seconds to rest, a future to wait for,
+# or messages whose errors it gets back.
+Steps = Generator[float | Future[None] | Sequence[Outgoing], Any, T]
 
 _REST = 0.5
 _LOST = Defer(0, "lost")
@@ -169,7 +171,7 @@ class Completion:
             try:
                 yield from self._insist(job, outcome, partial(guard.commit, job, outcome))
             except _Lost:
-                continue
+                outcome = _LOST  # The job comes again, so the other guards must not note it as ended.
             except GeneratorExit:
                 raise
             except self._failures:
@@ -181,7 +183,10 @@ class Completion:
         """Sit out an outage for a job's last outcome. A job that will come again does without."""
         while True:
             try:
-                return action()
+                if isinstance(result := action(), Future):
+                    yield result
+                    result.result()
+                return result
             except OUTAGES as error:
                 self.stalls.note(error)
                 if isinstance(outcome, Again | Defer):
@@ -274,6 +279,8 @@ class Completion:
         resume = partial(self._drive, job, steps)
         if isinstance(wanted, int | float):
             self._later(wanted, partial(resume, None))
+        elif isinstance(wanted, Future):
+            wanted.add_done_callback(lambda _: self._later(0, partial(resume, None)))
         else:
             self._broker.backend.send_all(wanted, None, lambda said: self._later(0, partial(resume, said)))
 

@@ -12,12 +12,12 @@ import msgspec
 from jobs.backends.base import Backend
 from jobs.backends.outgoing import Outgoing, OutgoingJob
 from jobs.client.sender import Send
+from jobs.core import fan_in
 from jobs.core.errors import ConfigError, InvalidJob
 from jobs.core.queues import WorkQueue
 from jobs.core.settings import address
 from jobs.middleware import unique
 from jobs.outbox.table import Entry
-from jobs.redis import fan_in
 
 if TYPE_CHECKING:
     from jobs.app.broker import Broker

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
 
 from jobs.core import encryption
 from jobs.core.arguments import decode_result
+from jobs.core.fan_in import DeadMember, Progress, Verdict
 from jobs.redis.store import Store
 
-Verdict = Literal["open", "complete", "closed", "unknown"]
-OPTION = "fan_in"
-MAX_MEMBERS = 1_000_000
 _PAGE = 1000
 
 _OPEN = """
@@ -54,34 +51,6 @@ _CLOSE = """
 redis.call('HSET', KEYS[1], 'closed', 1)
 for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, ARGV[1]) end
 """
-
-
-class Place(msgspec.Struct, frozen=True):
-    """What a member's option holds."""
-
-    id: str
-    index: Annotated[int, msgspec.Meta(ge=0, lt=MAX_MEMBERS)]
-    gather: bool = False
-
-
-@dataclass(frozen=True)
-class DeadMember:
-    index: int
-    id: str
-    actor: str
-    reason: str
-    error: str
-
-
-@dataclass(frozen=True)
-class Progress:
-    total: int
-    succeeded: int
-    failed: int
-
-    @property
-    def pending(self) -> int:
-        return self.total - self.succeeded - self.failed
 
 
 class FanInState:

@@ -14,8 +14,8 @@ from unittest import mock
 
 import dramatiq
 
-from jobs.app.broker import Servers
 from jobs.app.runtime import get_broker
+from jobs.app.servers import Servers
 from jobs.backends.memory import MemoryBackend
 from jobs.backends.outgoing import Outgoing, OutgoingEvent, OutgoingJob
 from jobs.client.hooks import Middleware
@@ -37,6 +37,7 @@ from jobs.testing import stores
 from jobs.testing.clock import Clock
 from jobs.testing.inline import InlineWorker
 from jobs.testing.records import Drained, Run, Sent
+from jobs.testing.workflows import InlineWorkflows
 
 Duration = timedelta | str
 
@@ -74,6 +75,7 @@ class Harness:
         self._backend = MemoryBackend(self._clock.time)
         self._backend.prepare = self._served
         self._worker = InlineWorker(broker, self._backend, self._clock)
+        self._workflows = InlineWorkflows(broker, self._clock)
         self._connect = stores.connector(self._wait)
         self._folder = self._undo.enter_context(TemporaryDirectory())
         self._undo.callback(self._restore, real)
@@ -148,7 +150,7 @@ class Harness:
         until: Callable[[], bool] = lambda: False,
     ) -> Drained:
         __tracebackhide__ = True
-        first, end = len(self._runs), self._clock.time() + seconds
+        first, end, advances = len(self._runs), self._clock.time() + seconds, 0
         names = [queues] if isinstance(queues, str) else queues
         while not until():
             self._catch_up()
@@ -162,8 +164,12 @@ class Harness:
                     self.raise_errors if raise_errors is None else raise_errors,
                     self.twice if twice is None else twice,
                 )
+            elif self._workflows.work(served):
+                advances += 1
             elif not self._move_on(end):
                 break
+            if advances > 2 * self.limit:
+                raise Error("A workflow may be looping for ever. Use run_for(), or raise harness.limit.")
             if len(self._runs) - first > self.limit:
                 raise Error(
                     f"Still busy after {self.limit:,} deliveries, the last of {self._runs[-1].actor_name}. "
@@ -173,7 +179,8 @@ class Harness:
 
     def _move_on(self, end: float) -> bool:
         """Go to the next moment at which something is due. False if the clock is at `end`, or nothing is."""
-        now, moment = self._clock.time(), min(self._backend.next_due, self._clock.next_due, end)
+        now = self._clock.time()
+        moment = min(self._backend.next_due, self._clock.next_due, self._workflows.next_due(), end)
         if not math.isinf(moment):  # A schedule never ends, so its ticks alone keep no run going.
             tick = self._broker.find(Cron).next_tick() if self.cron else None
             self._clock.move_to(min(moment, tick) if tick and tick > now else moment)
@@ -253,10 +260,13 @@ class Harness:
         )
 
     def _servers(self, settings: Settings) -> Servers:
+        url = f"sqlite:///{self._folder}/jobs.db"
         if settings.database_url:  # A test must never reach the real one.
-            settings = dataclasses.replace(settings, database_url=f"sqlite:///{self._folder}/jobs.db")
+            settings = dataclasses.replace(settings, database_url=url)
         store = Store("redis://memory", settings.namespace, self._connect)
-        return Servers(settings, self._backend, store, self._clock.time, self._clock.skip)
+        return Servers(
+            settings, self._backend, store, self._clock.time, self._clock.skip, None, self._wait, url
+        )
 
     def _patch(self, owner: object, name: str, value: object) -> None:
         assert self._undo is not None

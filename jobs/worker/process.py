@@ -48,9 +48,11 @@ from jobs.worker.quarantine import Quarantine
 from jobs.worker.recycling import Recycler
 from jobs.worker.timeouts import CUT_SHORT, Timeouts
 from jobs.workflows.aggregators import Aggregator
+from jobs.workflows.durable.starting import Starter, check_database, starters
 
 if TYPE_CHECKING:
     from jobs.worker.held.dispatcher import Dispatcher
+    from jobs.workflows.durable.advancer import Advancer
 
 log = logging.getLogger("jobs.worker")
 _TICK = 0.05
@@ -104,7 +106,8 @@ class Worker:
         self._timeouts = Timeouts(self._pools, self._completion, self._give_up)
         self._assignment = assignment.Assignment(broker, self.id, self.queues)
         self._dispatcher = self._prepare_holding(executor)
-        self._scheduler = self._prepare_scheduling()
+        self._database_chores = self._prepare_database_chores()
+        self._advancer = self._prepare_workflows()
         broker.store.batch_scripts()
 
     def pause(self, queue: str | None = None) -> None:
@@ -209,13 +212,30 @@ class Worker:
         self._quarantine.database_is_behind = made.is_behind
         return made
 
-    def _prepare_scheduling(self) -> list[Periodic]:
+    def _prepare_database_chores(self) -> list[Periodic]:
         if not self.broker.settings.database_url:
             return []
         database = self.broker.database  # It says so if the extra is missing.
         from jobs.scheduling.scheduler import Scheduler
+        from jobs.workflows.pruning import prune
 
-        return [Scheduler(self.broker, database, lambda: self.draining).chore]
+        pruning = Periodic("pruning", partial(prune, database), 60, first=random.uniform(1, 10))
+        return [Scheduler(self.broker, database, lambda: self.draining).chore, pruning]
+
+    def _prepare_workflows(self) -> Advancer | None:
+        if not (workflows := starters(self.queues)):
+            return None
+        check_database(self.broker, workflows)
+        from jobs.workflows.durable.advancer import Advancer
+
+        def served() -> list[Starter]:
+            return (
+                []
+                if self.draining
+                else [each for each in workflows if each.queue_name not in self._prefetch.paused]
+            )
+
+        return Advancer(self.broker, served)
 
     def _declare(self) -> bool:
         """Wait for the broker, which may be starting beside us."""
@@ -245,6 +265,8 @@ class Worker:
         Recycler(options, self._process, self.retire).watch(self._pools)
         self._backend.loop.soon(lambda: broker.emit_after("consumer_thread_boot", threading.current_thread()))
         gc.freeze()  # All that the application has imported would hold up each full collection.
+        if self._advancer is not None:
+            self._advancer.start()
         self._prefetch.start(self.queues)
         if self._dispatcher is not None:
             self._dispatcher.start()
@@ -263,7 +285,7 @@ class Worker:
             Periodic("heartbeat", lambda: self._heartbeat.beat(self.report(), stalls.redis_trouble), 1),
             Periodic("sampler", sample, lambda: SPACING * random.uniform(1, 1.1)),
             *self._disclosures.chores(),
-            *self._scheduler,
+            *self._database_chores,
             Periodic("maintenance", broker.backend.maintain, 60, first=1),
             *(Periodic("hooks", partial(self._tick, hook), 1) for hook in broker.hooks("each_second")),
             *([Periodic("partitions", self._share, assignment.BEAT)] if self._assignment.queues else []),
@@ -338,6 +360,8 @@ class Worker:
             time.sleep(0.005)
         if self._dispatcher is not None:
             self._dispatcher.stop()
+        if self._advancer is not None:
+            self._advancer.stop()
         for chore in self._chores:
             chore.stop()
         self._assignment.leave()

@@ -1,1 +1,1 @@
-"""Many jobs as one: fan-out with a callback, scatter and gather, and batches."""
+"""Many jobs as one: durable workflows, fan-out with a callback, scatter and gather, and batches."""

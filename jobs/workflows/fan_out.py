@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dramatiq
 import msgspec
@@ -16,11 +16,14 @@ from jobs.client.bulk import bulk
 from jobs.core import envelope
 from jobs.core.arguments import arguments_of, supplied
 from jobs.core.errors import Error, InvalidJob
+from jobs.core.fan_in import MAX_MEMBERS, OPTION, DeadMember, Place, Progress
 from jobs.core.functions import signature_of
 from jobs.execution.on_dead import pass_on_mark
-from jobs.middleware.fan_in import CHOOSER, Callback, Callbacks, send_callback
-from jobs.redis.fan_in import MAX_MEMBERS, OPTION, DeadMember, FanInState, Place, Progress
+from jobs.middleware.fan_in import CHOOSER, Callback, Callbacks, send_callback, state_of
 from jobs.workflows.members import Member, checked, enlist, total_delay
+
+if TYPE_CHECKING:
+    from jobs.middleware.fan_in import State
 
 _LONGEST_SILENCE = 30 * 86400
 Target = dramatiq.Actor[Any, Any] | Message[Any]
@@ -36,7 +39,7 @@ class FanOut:
         """Its `total`, and how many members have `succeeded`, have `failed` and are `pending`."""
         progress = self._state.progress()
         if progress is None:
-            raise Error(f"Redis has no fan-out {self.id!r}. It may have expired.")
+            raise Error(f"There is no fan-out {self.id!r}. It may have expired.")
         return progress
 
     def results(self) -> list[Any]:
@@ -48,8 +51,8 @@ class FanOut:
         return self._state.dead()
 
     @property
-    def _state(self) -> FanInState:
-        return FanInState(get_broker().store, self.id)
+    def _state(self) -> State:
+        return state_of(get_broker(), self.id, database=_is_in_database(get_broker(), self.id, or_new=False))
 
 
 @dataclass(frozen=True)
@@ -78,10 +81,13 @@ def fan_out(
     broker = get_broker()
     found = checked(broker, members, "fan_out")
     id = envelope.new_id() if key is None else str(key)
-    if not 0 < len(id) <= 200:
-        raise InvalidJob("fan_out: a key has 1 to 200 characters.")
-    callback = _callbacks(broker, id, then, on_success, on_failure)
-    state = FanInState(broker.store, id)
+    if not 0 < len(id) <= 200 or ("\0" in id and broker.settings.database_url):
+        raise InvalidJob("fan_out: a key has 1 to 200 characters, and none of them is NUL.")
+    database = (
+        _is_in_database(broker, id, or_new=True) if key is not None else bool(broker.settings.database_url)
+    )
+    callback = _callbacks(broker, Place(id, 0, database=database), then, on_success, on_failure)
+    state = state_of(broker, id, database=database)
     total, closed = state.open(
         len(found), callback, _LONGEST_SILENCE + max(map(total_delay, found), default=0)
     )
@@ -91,13 +97,23 @@ def fan_out(
         return FanOut(id)
     with bulk():
         for index, member in enumerate(found):
-            enlist(broker, member, Place(id, index))
+            enlist(broker, member, Place(id, index, database=database))
         if not found:
             send_callback(broker, state)
     return FanOut(id)
 
 
-def _callbacks(broker: Broker, id: str, then: object, on_success: object, on_failure: object) -> bytes:
+def _is_in_database(broker: Broker, id: str, *, or_new: bool) -> bool:
+    """One that was opened before there was a database stays in Redis."""
+    if not broker.settings.database_url:
+        return False
+    if state_of(broker, id, database=True).progress():
+        return True
+    return or_new and not state_of(broker, id, database=False).progress()
+
+
+def _callbacks(broker: Broker, first: Place, then: object, on_success: object, on_failure: object) -> bytes:
+    id = first.id
     if on_success is None and on_failure is None:
         return b"" if then is None else msgspec.json.encode(_callback(broker, id, "then", then))
     if then is not None:
@@ -105,7 +121,7 @@ def _callbacks(broker: Broker, id: str, then: object, on_success: object, on_fai
     given = {"on_success": on_success, "on_failure": on_failure}
     either = {name: _callback(broker, id, name, each) for name, each in given.items() if each is not None}
     queue = envelope.decode(next(iter(either.values())).message.encode()).queue_name
-    chooser = Message[Any](queue, CHOOSER, (), {}, {OPTION: {"id": id, "index": 0}})
+    chooser = Message[Any](queue, CHOOSER, (), {}, {OPTION: msgspec.to_builtins(first)})
     return msgspec.json.encode(Callbacks(envelope.encode(chooser).decode(), None, **either))
 
 

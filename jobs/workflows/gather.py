@@ -17,8 +17,9 @@ from jobs.core.conversion import Unresolved, from_wire, resolve
 from jobs.core.durations import parse_duration
 from jobs.core.envelope import new_id
 from jobs.core.errors import InvalidJob
+from jobs.core.fan_in import DeadMember, Place
 from jobs.core.functions import signature_of
-from jobs.redis.fan_in import DeadMember, FanInState, Place
+from jobs.redis.fan_in import FanInState
 from jobs.workflows.members import Member, checked, enlist, steps
 
 _SPARE_SECONDS = 3600  # How long a state outlives a caller that died.

@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import dramatiq
+import msgspec
 from dramatiq import Message
 
 from jobs.app.broker import Broker
 from jobs.core.arguments import arguments_of
 from jobs.core.errors import InvalidJob
-from jobs.redis.fan_in import MAX_MEMBERS, OPTION, Place
+from jobs.core.fan_in import MAX_MEMBERS, OPTION, Place
 
 Member = Message[Any] | dramatiq.pipeline
 
@@ -44,7 +45,7 @@ def total_delay(member: Member) -> float:
 
 def enlist(broker: Broker, member: Member, place: Place) -> None:
     """Send it. Every step of a pipeline is marked, since any of them may be the one that dies."""
-    mark = {"id": place.id, "index": place.index, **({"gather": True} if place.gather else {})}
+    mark = msgspec.to_builtins(place)
     marked = [step.copy(options={OPTION: mark}) for step in steps(member)]
     first = marked[0] if len(marked) == 1 else dramatiq.pipeline(marked, broker=broker).messages[0]
     broker.enqueue(first, delay=first.options.get("delay"))

@@ -1,0 +1,1 @@
+"""Durable workflows: a function is replayed against its run's record whenever something it waits for has happened."""

@@ -1,0 +1,132 @@
+"""What others do to a run: signal, cancel and retry it. Each locks its row, and leaves the rest to a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from jobs.core.errors import Error, InvalidJob
+from jobs.core.runs import ACTIVE, ENDED, MOST_SIGNALS, OPEN, Mark, Run, Step, log
+from jobs.database import runs, steps
+from jobs.database.engine import Database
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
+_AFRESH = {"copy": None, "ended_at": None, "reason": None, "error": None}
+
+
+def signal(database: Database, id: str, name: str, value: str) -> None:
+    with _locked(database, id, reserve=True) as (connection, run, now):
+        if run.state in ENDED:
+            raise Error(f"The run {id!r} has ended as {run.state}, so it takes no signal.")
+        if len(steps.waiting_signals(connection, run)) >= MOST_SIGNALS:
+            raise InvalidJob(
+                f"The run {id!r} has {MOST_SIGNALS:,} signals that it has not taken, which is the limit."
+            )
+        steps.add_signal(connection, run, name, value)
+        if run.waits_for == name:
+            run.wake_at = min(now, run.wake_at or now)
+    if run.state == "pending":
+        log.warning(
+            "No run has the id %r yet. The signal %r is kept for one that starts within 7 days.", id, name
+        )
+
+
+def cancel(database: Database, id: str) -> bool:
+    with _locked(database, id) as (connection, run, now):
+        if run.state != "compensation_failed":
+            return _cancel(run, now)
+        steps.change(connection, run, steps.having("failed", kind="undo"), state="cancelled")
+        run.become("compensating", now, now)
+        return True
+
+
+def cancel_children(database: Database, parent: Run, children: Sequence[Step]) -> bool:
+    """False if one of them is being started just now."""
+    found = True
+    for child in children:
+        with database.transaction() as connection:
+            run = runs.lock_named(connection, database, child.job_id or "")
+            if run is not None and _is_child(run, parent.number, child.position):
+                _cancel(run, runs.now(connection))
+                runs.save(connection, [run])
+            elif child.state == "running":
+                found = False
+    return found
+
+
+def retry(database: Database, id: str, *, force: bool) -> None:
+    with _locked(database, id) as (connection, run, now):
+        change = partial(steps.change, connection, run)
+        if run.state == "failed":
+            if not force and _was_compensated(connection, run):
+                raise Error(
+                    f"The run {id!r} has been compensated, so it would go on from steps that were undone. "
+                    "Start a new run, or retry it with force."
+                )
+            _revive(connection, run, now)
+        elif run.state == "compensation_failed":
+            change(steps.having("failed", kind="undo"), state="ready", **_AFRESH)
+            run.become("compensating", now, now)
+        elif run.state == "stopped" or run.open_steps:  # A purge may have deleted the jobs of its steps.
+            change(steps.having(*(OPEN if force else ["queued"])), state="queued", copy=None)
+            run.wake_at = now
+        else:
+            raise Error(f"The run {id!r} is {run.state}, so there is nothing to retry.")
+
+
+def adopt(database: Database, id: str, parent: Mark) -> bool:
+    """A child's start has come again, as after its parent's retry. False if the id is another run's."""
+    with _locked(database, id) as (connection, run, now):
+        if not _is_child(run, parent.run, parent.position):
+            return False
+        before, run.parent = run.parent, msgspec.json.encode(parent).decode()
+        if run.state == "failed" and before != run.parent and not _was_compensated(connection, run):
+            _revive(connection, run, now)
+        elif run.state in ENDED:
+            run.wake_at = now  # To report its end again.
+        return True
+
+
+@contextmanager
+def _locked(database: Database, id: str, *, reserve: bool = False) -> Iterator[tuple[Connection, Run, float]]:
+    with database.transaction() as connection:
+        if reserve:
+            runs.reserve(connection, database, id)
+        run = runs.lock_named(connection, database, id)
+        if run is None or (run.state == "pending" and not reserve):
+            raise Error(f"There is no run {id!r}. It may not have started yet, or be past its retention.")
+        yield connection, run, runs.now(connection)
+        runs.save(connection, [run])
+
+
+def _cancel(run: Run, now: float) -> bool:
+    if active := run.state in ACTIVE:
+        run.become("cancelling", now, now)
+        run.ends_as = "cancelled"
+    return active
+
+
+def _is_child(run: Run, parent: int, position: int) -> bool:
+    mark = None if run.parent is None else msgspec.json.decode(run.parent, type=Mark)
+    return mark is not None and (mark.run, mark.position) == (parent, position)
+
+
+def _was_compensated(connection: Connection, run: Run) -> bool:
+    return bool(steps.read(connection, run, steps.having("done", "cancelled", kind="undo"), 1))
+
+
+def _revive(connection: Connection, run: Run, now: float) -> None:
+    """The call that failed it is made again, and what the function did about that failure is forgotten."""
+    if run.failed_from is not None and run.failed_to is not None:
+        failed = steps.between(run.failed_from, run.failed_to) & steps.having("failed")
+        timed_out = steps.read(connection, run, failed, 1)[0].kind == "signal"
+        steps.cut(connection, run, run.failed_to - timed_out)
+        run.open_steps = steps.change(connection, run, failed, state="queued", **_AFRESH)
+    run.become("running", now, now)
+    run.ends_as = run.error = run.expires_at = run.failed_from = run.failed_to = None
