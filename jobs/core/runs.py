@@ -109,7 +109,7 @@ class Ending(msgspec.Struct, frozen=True):
 
 def mark_of(message: Message[Any]) -> Mark | None:
     try:
-        return msgspec.convert(message.options.get(OPTION), Mark | None)  # type: ignore[no-any-return]
+        return msgspec.convert(message.options.get(OPTION), Mark | None)
     except msgspec.ValidationError as error:
         log.warning("A job's option %r is not one of ours, and is ignored: %s", OPTION, error)
         return None

@@ -76,7 +76,8 @@ class FanInRows:
 
     def callback(self) -> str | None:
         with self._database.transaction(write=False) as connection:
-            return connection.scalar(sa.select(fan_ins.c.callback).where(self._row))
+            stored: str | None = connection.scalar(sa.select(fan_ins.c.callback).where(self._row))
+        return stored
 
     def progress(self) -> Progress | None:
         query = sa.select(*fan_ins.c["total", "succeeded", "failed"]).where(self._row)
@@ -95,7 +96,7 @@ class FanInRows:
         query = sa.select(*members.c["member", "value"]).where(self._members, members.c.kind == kind)
         with self._database.transaction(write=False, by_index=True) as connection:
             rows = connection.execute(query.order_by(members.c.member).limit(limit))
-            return {member: value for member, value in rows}
+            return {row.member: row.value for row in rows}
 
 
 def prune(database: Database) -> bool:

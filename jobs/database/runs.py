@@ -105,7 +105,7 @@ def create(database: Database, starts: Sequence[Start]) -> list[bool]:
         for id, each in sorted(firsts.items())
     ]
     with database.transaction(by_index=True) as connection:
-        made = {id: number for id, number in _CREATE.rows(connection, rows)}
+        made = dict(_CREATE.rows(connection, rows))
         _BEGIN_RECORD.run(connection, [(made[id], firsts[id].workflow, firsts[id].body) for id in made])
     return [start.id in made and firsts[start.id] is start for start in starts]
 
@@ -128,8 +128,7 @@ def lock(connection: sa.Connection, numbers: Collection[int]) -> dict[int, Run]:
 
 
 def lock_named(connection: sa.Connection, database: Database, id: str) -> Run | None:
-    row = connection.execute(_named(database, id).with_for_update()).first()
-    return None if row is None else Run(*row)
+    return _first(connection.execute(_named(database, id).with_for_update()))
 
 
 def lock_due(connection: sa.Connection, database: Database, workflows: list[str], count: int) -> list[Run]:
@@ -171,7 +170,10 @@ def next_wake(database: Database, workflows: list[str]) -> float | None:
     """Of the runs that time alone can move on."""
     query = sa.select(sa.func.min(runs.c.wake_at)).where(*_DUE, runs.c.state != "stopped")
     with database.transaction(write=False) as connection:
-        return connection.scalar(query, {"namespace": database.namespace, "workflows": workflows})
+        moment: float | None = connection.scalar(
+            query, {"namespace": database.namespace, "workflows": workflows}
+        )
+    return moment
 
 
 def wake_stopped(database: Database, workflows: list[str]) -> None:
@@ -190,8 +192,7 @@ def queues_due(database: Database, within: float) -> set[str]:
 
 def find(database: Database, id: str) -> Run | None:
     with database.transaction(write=False) as connection:
-        row = connection.execute(_named(database, id)).first()
-    return None if row is None else Run(*row)
+        return _first(connection.execute(_named(database, id)))
 
 
 def search(database: Database, workflow: str | None, state: str | None, text: str, count: int) -> list[Run]:
@@ -220,7 +221,7 @@ class Totals(NamedTuple):
 def totals(database: Database) -> Totals:
     groups = runs.c["workflow", "state"]
     unended = _ours(database), _NOT_DONE, runs.c.state.not_in(["failed", "cancelled"])
-    counted = sa.select(*groups, sa.func.count()).where(*unended).group_by(*groups)
+    counted: Any = sa.select(*groups, sa.func.count()).where(*unended).group_by(*groups)
     named = counters.c.namespace == database.namespace, counters.c.name.startswith(_ENDED)
     longest = sa.select(NOW - sa.func.min(runs.c.wake_at)).where(_ours(database), runs.c.wake_at <= NOW)
     with database.transaction(write=False) as connection:
@@ -245,6 +246,10 @@ def prune(database: Database) -> bool:
 def _new_number() -> int:
     """Random, so that a job from another database or from a pruned run finds no row."""
     return secrets.randbits(63)
+
+
+def _first(rows: Any) -> Run | None:
+    return None if (row := rows.first()) is None else Run(*row)
 
 
 def _ours(database: Database) -> Any:

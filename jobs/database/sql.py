@@ -67,7 +67,7 @@ class Batch:
         elif rows:
             connection.execute(self._on_postgresql, self._arrays(rows) | shared)
 
-    def rows(self, connection: sa.Connection, rows: Sequence[Sequence[Any]]) -> Sequence[sa.Row[Any]]:
+    def rows(self, connection: sa.Connection, rows: Sequence[Sequence[Any]]) -> Sequence[Any]:
         """Run a statement that returns rows."""
         if rows and connection.dialect.name != "sqlite":
             return connection.execute(self._on_postgresql, self._arrays(rows)).all()

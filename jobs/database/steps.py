@@ -99,7 +99,7 @@ def has_failed(database: Database, mark: Mark) -> bool:
     """Whether the death of this very copy is on record."""
     same = [steps.c[name] == value for name, value in zip(_MARK, _key(mark), strict=True)]
     with database.transaction(write=False) as connection:
-        return connection.scalar(sa.select(steps.c.state).where(*same)) == "failed"
+        return bool(connection.scalar(sa.select(steps.c.state == "failed").where(*same)))
 
 
 def record(database: Database, endings: Sequence[Ending]) -> list[None]:
@@ -113,7 +113,8 @@ def record(database: Database, endings: Sequence[Ending]) -> list[None]:
 
 def end(connection: sa.Connection, locked: Mapping[int, Run], endings: Sequence[Ending], now: float) -> None:
     """Record what is new among these, and make due each run that has nothing more to wait for."""
-    sizes, kept = {number: run.size for number, run in locked.items()}, {}
+    sizes = {number: run.size for number, run in locked.items()}
+    kept: dict[tuple[int, int], Ending] = {}
     for each in sorted(endings, key=lambda each: each.state == "queued"):  # A final end comes first.
         if (place := (each.mark.run, each.mark.position)) in kept and kept[place].mark == each.mark:
             continue
@@ -198,9 +199,8 @@ def add_signal(connection: sa.Connection, run: Run, name: str, value: str) -> No
 def take_signal(connection: sa.Connection, run: Run, name: str, deadline: float | None) -> Signal | None:
     """The oldest of that name, if it came in time."""
     query = _signals(run).where(signals.c.name == name).limit(1)
-    if (row := connection.execute(query).first()) is None or (
-        deadline is not None and row.sent_at > deadline
-    ):
+    row: Any = connection.execute(query).first()
+    if row is None or (deadline is not None and row.sent_at > deadline):
         return None
     connection.execute(signals.delete().where(signals.c.id == row.id))
     return Signal(*row)

@@ -14,8 +14,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from jobs.app.broker import Servers
 from jobs.app.runtime import get_broker
+from jobs.app.servers import Servers
 from jobs.core.counters import BUCKETS, ActorCounts
 from jobs.core.status import Worker
 from jobs.monitoring.queues import QueueMetrics

@@ -25,12 +25,13 @@ from jobs.workflows.durable.record import Entry, by_name
 from jobs.workflows.durable.starting import Starter
 
 R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
 
 
-class Runnable(Protocol[P, R]):
+class Runnable(Protocol[P, R_co]):
     """An actor or a workflow, with or without options."""
 
-    def message(self, /, *args: P.args, **kwargs: P.kwargs) -> Message[R]: ...
+    def message(self, /, *args: P.args, **kwargs: P.kwargs) -> Message[R_co]: ...
 
 
 class Flow:
@@ -182,7 +183,7 @@ def _kind_of(actor: object) -> str:
 
 
 def _messages(steps: object) -> list[Message[Any]]:
-    found = list(islice(steps, MOST_STEPS + 1)) if isinstance(steps, Iterable) else [None]
+    found: list[Any] = list(islice(steps, MOST_STEPS + 1)) if isinstance(steps, Iterable) else [None]
     if not all(isinstance(each, Message) for each in found):
         raise InvalidJob("flow.all() takes a list of messages, such as [resize.message(p) for p in photos].")
     return found

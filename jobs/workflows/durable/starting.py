@@ -58,7 +58,8 @@ class Starter(Actor[..., Any]):
         if (job := running_job()) is None or job.actor is not self:
             raise ConfigError(f"{self.actor_name} is a workflow. Start it with .start(...).")
         id, parent = check_name(job.id, "a run", Reject), mark_of(job.message)
-        made = self._create(id, envelope.encode(job.message), parent and msgspec.json.encode(parent).decode())
+        stored = None if parent is None else msgspec.json.encode(parent).decode()
+        made = self._create(id, envelope.encode(job.message), stored)
         if parent is not None:
             from jobs.workflows.durable.operating import adopt
 
