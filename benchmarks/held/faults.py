@@ -1,19 +1,14 @@
 """Held jobs of every kind, while workers, PostgreSQL and Redis are killed and Redis is flushed."""
 
 import random
-import signal
-import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 
-import psutil
-import redis
-
 import jobs
+from benchmarks.held.breaking import Victims
 from benchmarks.held.rig import Rig, held, send_all
 from jobs.database import lines
-from jobs.dev.programs import SetupError
 from support import wait_until
 
 TASKS = """
@@ -58,10 +53,10 @@ def run(rig: Rig, count: int, seed: int, patience: float = 900) -> Verdict:
     dice, each_kind = random.Random(seed), count // len(KINDS)
     with rig.app(TASKS) as app:
         tasks = app.load()
-        workers = [app.worker(), app.worker()]
+        victims = Victims(rig, app, dice)
         for key in range(KEYS):
             jobs.pause("default", key=key)
-        for worker in workers:
+        for worker in victims.workers:
             worker.wait_for_log(f"'{KEYS - 1}' of the queue default is paused")
         for kind in KINDS:
             send_all(getattr(tasks, kind), [(number % KEYS, number) for number in range(each_kind)])
@@ -69,24 +64,12 @@ def run(rig: Rig, count: int, seed: int, patience: float = 900) -> Verdict:
         for key in range(KEYS):
             jobs.resume("default", key=key)
 
-        def kill_a_process() -> None:
-            with suppress(IndexError, psutil.NoSuchProcess):
-                dice.choice(workers).children()[0].send_signal(signal.SIGKILL)
-
-        def kill_a_worker() -> None:
-            workers.pop(dice.randrange(len(workers))).kill()
-            workers.append(app.worker(wait=False))
-
-        def flush_redis() -> None:
-            with redis.Redis.from_url(rig.redis.url) as client:
-                client.flushall()
-
         faults = [
-            kill_a_process,
-            kill_a_worker,
-            flush_redis,
-            lambda: _restart(rig.redis),
-            lambda: _restart(rig.postgres),
+            victims.kill_process,
+            victims.kill_worker,
+            victims.flush_redis,
+            victims.kill_redis,
+            victims.kill_postgresql,
         ]
         plan = [fault for _ in range(max(count // 25_000, 1)) for fault in dice.sample(faults, len(faults))]
         for index, fault in enumerate(plan, start=1):
@@ -107,17 +90,6 @@ def run(rig: Rig, count: int, seed: int, patience: float = 900) -> Verdict:
         out_of_order=sum(numbers != sorted(numbers) for numbers in orders.values()),
         left_behind=left,
     )
-
-
-def _restart(server) -> None:
-    """PostgreSQL does not start until all processes of the killed one have noticed."""
-    server.kill()
-    for _ in range(30):
-        time.sleep(1)
-        with suppress(SetupError):
-            server.start()
-            return
-    server.start()
 
 
 def faults(rig: Rig, size: float) -> list[list[str]]:

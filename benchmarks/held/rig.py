@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -15,6 +15,10 @@ from support.postgres import PostgreSQL
 
 
 class Rig(ExitStack):
+    def __init__(self, postgres_config: Sequence[str] = ()) -> None:
+        super().__init__()
+        self._postgres_config = postgres_config
+
     def __enter__(self) -> "Rig":
         self._directory, self._numbers = (
             Path(self.enter_context(tempfile.TemporaryDirectory())),
@@ -22,7 +26,7 @@ class Rig(ExitStack):
         )
         self.rabbitmq = self.enter_context(RabbitMQ(self._directory / "rabbitmq", config=NO_STATISTICS))
         self.redis = self.enter_context(Redis(self._directory / "redis"))
-        self.postgres = self.enter_context(PostgreSQL())
+        self.postgres = self.enter_context(PostgreSQL(config=self._postgres_config))
         return self
 
     @contextmanager

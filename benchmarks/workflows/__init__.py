@@ -1,0 +1,1 @@
+"""Durable workflows on PostgreSQL: `python -m benchmarks.workflows`."""
