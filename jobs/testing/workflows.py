@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from jobs.app.broker import Broker
 from jobs.core.queues import WorkQueue
-from jobs.testing.clock import Clock
+from jobs.testing.clock import Clock, instant
 from jobs.workflows.durable.replay import replay_here
 from jobs.workflows.durable.starting import Starter, starters
 
@@ -38,4 +38,6 @@ class InlineWorkflows:
         from jobs.database import runs
 
         moment = runs.next_wake(self._broker.database, self._advancer.names())
-        return math.inf if moment is None else math.ceil(moment * 1e6 + 0.5) / 1e6  # The clock rounds.
+        if moment is None:
+            return math.inf
+        return moment if instant(moment) >= moment else moment + 1e-6

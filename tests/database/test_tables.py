@@ -2,6 +2,7 @@
 
 import psycopg
 import pytest
+from alembic import command, config
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
@@ -27,6 +28,18 @@ def test_the_migrations_make_the_tables_that_the_code_uses(database_app):
         context = MigrationContext.configure(connection, opts={"version_table": tables.VERSION_TABLE})
         assert context.get_current_revision() == tables.REVISION
         assert compare_metadata(context, tables.metadata) == []
+
+
+def test_an_upgrade_from_the_first_revision_keeps_the_rows(database_app):
+    database = database_app.configure().database
+    with database._begin(write=True) as connection:
+        scripts = config.Config(attributes={"connection": connection})
+        scripts.set_main_option("script_location", "jobs.database:migrations")
+        command.upgrade(scripts, "0001")
+        connection.execute(tables.counters.insert().values(namespace="test", name="kept", value=7))
+    assert jobs.workflow_run("any").state == "unknown"
+    with database.transaction() as connection:
+        assert connection.execute(tables.counters.select()).all() == [("test", "kept", 7)]
 
 
 @pytest.mark.slow

@@ -100,6 +100,32 @@ def test_each_attempt_is_a_consumer_span_under_the_producer_span(traced):
     assert [record["tenant"] for record in traced.records("baggage")] == ["acme", "acme"]
 
 
+@pytest.mark.slow
+def test_a_workflows_steps_and_children_are_in_the_trace_of_its_start(app):
+    app.env["JOBS_DATABASE_URL"] = f"sqlite:///{app.directory}/jobs.db"
+    app.write(TRACING, "tracing")
+    app.write("""
+        import jobs
+        from tracing import tracer
+
+        @jobs.actor
+        def step(): ...
+
+        @jobs.workflow
+        def child(flow):
+            flow.run(step)
+
+        @jobs.workflow
+        def parent(flow):
+            flow.run(step), flow.sleep("1ms"), flow.run(child)
+    """)
+    app.worker()
+    _, *spans = request(app, "tasks.parent.with_options(id='order-7').start()", 7)
+    ran = [span["attributes"] for span in of_kind("CONSUMER", spans)]
+    assert sorted(each["jobs.actor"] for each in ran) == ["child", "step", "step"]
+    assert [each["jobs.workflow_run"] for each in ran].count("order-7") == 2
+
+
 def test_an_async_job_is_the_parent_of_its_own_spans_and_sends(traced):
     span, *others = request(traced, "with jobs.bulk(): tasks.outer.send()", 5)
     chain = []

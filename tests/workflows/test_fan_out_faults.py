@@ -2,6 +2,7 @@ import pytest
 
 import jobs
 from support import wait_until
+from support.cleaning import clean_redis
 
 CRASHING = """
     import os, pathlib, signal
@@ -51,9 +52,50 @@ def test_the_callback_runs_once_after_a_crash_at_the_worst_moment(app, moment, n
     assert [(each["results"], each["failed"]) for each in app.records("done")] == [([result], int(not n))]
 
 
+@pytest.mark.slow
+def test_with_a_database_a_flushed_redis_strands_no_fan_out_and_one_open_in_redis_finishes(database_app):
+    app = database_app
+    app.write("""
+        import os, time
+        import jobs, ledger
+
+        @jobs.actor(max_retries=0)
+        def member(n: int, gate: str = "."):
+            ledger.record("member", n=n)
+            while not os.path.exists(gate):
+                time.sleep(0.01)
+            return 6 // n
+
+        @jobs.actor
+        def done(name: str, report: jobs.FanOutReport):
+            ledger.record(name, results=report.results(), dead=[(m.index, m.reason) for m in report.dead])
+    """)
+    tasks = app.load(database_url=None)
+    member, done = tasks.member.message, tasks.done.message
+    jobs.fan_out([member(2), member(3)], then=done("earlier"), key="earlier")
+    app.configure()
+    app.worker()
+    assert app.wait_for("earlier")[0]["results"] == [3, 2]
+    assert jobs.FanOut("earlier").results() == [3, 2]
+
+    members = [member(1), member(0), member(6) | member(), member(6, "gate")]
+    sent = jobs.fan_out(members, on_failure=done("later"), key="later")
+    wait_until(lambda: sent.progress().pending == 1)
+    clean_redis(app.redis_url, app.namespace)
+    jobs.fan_out(members, on_failure=done("later"), key="later")
+    app.wait_for("member", 2, n=0)
+    assert (sent.progress().succeeded, sent.progress().failed) == (2, 1)
+    (app.directory / "gate").touch()
+    report = app.wait_for("later")[0]
+    assert (report["results"], report["dead"]) == ([6, None, 6, 1], [[1, "error"]])
+
+
 @pytest.mark.long
 @pytest.mark.timeout(600)
-def test_100_000_members_with_a_worker_killed_on_the_way(app):
+@pytest.mark.parametrize("store", ["redis", "postgresql"])
+def test_100_000_members_with_a_worker_killed_on_the_way(app, request, store):
+    if store == "postgresql":
+        app.env["JOBS_DATABASE_URL"] = request.getfixturevalue("postgres_url")
     app.write("""
         import jobs, ledger
         from jobs import FanOutReport

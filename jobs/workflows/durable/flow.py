@@ -192,7 +192,7 @@ def _messages(steps: object) -> list[Message[Any]]:
 def _moment(until: object, now: float, kind: str) -> float:
     name = "sleep" if kind == "sleep" else "timeout"
     if not isinstance(until, datetime):
-        return now + parse_duration(until, name, InvalidJob).total_seconds()
+        return round(now + parse_duration(until, name, InvalidJob).total_seconds(), 6)
     if until.utcoffset() is None:
         raise InvalidJob(f"{name}={until!r} must have a time zone, as flow.now() has.")
     return max(until.timestamp(), now)
