@@ -5,15 +5,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
 
 import shop
+from workflows import orders
 
 import jobs
 from jobs.dev.servers import RabbitMQ, Redis
+
+JOBSCTL = [sys.executable, "-m", "jobs"]
 
 
 class Worker:
@@ -22,7 +26,7 @@ class Worker:
     def __init__(self, log):
         self.lines = SimpleQueue()
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "jobs", "worker", "shop", "--processes", "1", "--threads", "1"],
+            [*JOBSCTL, "worker", "shop", "workflows.orders", "--processes", "1", "--threads", "1"],
             cwd=Path(__file__).parent,
             env=os.environ | {"PYTHONUNBUFFERED": "1"},
             stdout=subprocess.PIPE,
@@ -45,6 +49,23 @@ def wait_for_letter(message_id):
             return letter
         time.sleep(0.1)
     raise TimeoutError("The job did not go dead.")
+
+
+def run_workflows(worker):
+    print(
+        "\nStarting two runs of a workflow. Each takes the payment, and waits up to three days for approval."
+    )
+    good, bad = (orders.fulfil.with_options(id=f"order-{n}").start(n, Decimal("40.00")) for n in (4, 5))
+    worker.show_until("Order 4: took", "Order 5: took")
+
+    print("\nApproving both. One has a bad postcode, so it fails and its payment is undone.")
+    jobs.signal(good.id, "approval", {"parcels": ["10115", "80331"]})
+    jobs.signal(bad.id, "approval", {"parcels": ["1O115"]})
+    worker.show_until("Order 4: shipped", "Order 5: refunded")
+    print(f"  The first gave {good.result(timeout='1m')!r}. This is the record of the second:\n", flush=True)
+    with suppress(jobs.RunFailed):
+        bad.result(timeout="1m")
+    subprocess.run([*JOBSCTL, "workflows", "show", bad.id], check=True)
 
 
 def run_shop(log):
@@ -80,6 +101,7 @@ def run_shop(log):
         print("\nReplaying it with a corrected postcode.")
         jobs.dead.replay(letter.id, args=[1, "10115"])
         worker.show_until("Label")
+        run_workflows(worker)
     finally:
         worker.process.terminate()
         worker.process.wait()
