@@ -181,6 +181,10 @@ def page(connection: sa.Connection, run: Run, first: int, count: int) -> list[tu
     return [(Step(*row[:-3]), Attempts(*row[-3:])) for row in rows]
 
 
+def last_position(connection: sa.Connection, run: Run) -> int:
+    return connection.scalar(sa.select(sa.func.max(steps.c.position)).where(steps.c.run == run.number)) or 0
+
+
 def change(connection: sa.Connection, run: Run, which: Any, **values: object) -> int:
     """Say how many steps were changed."""
     return connection.execute(steps.update().where(steps.c.run == run.number, which).values(values)).rowcount
