@@ -24,6 +24,7 @@ COMMANDS = {
     "metrics": "Print or serve the queue metrics, with no worker running.",
     "send": "Send one job.",
     "schedules": "List, pause, resume, remove or run the schedules set at run time.",
+    "workflows": "List, show, signal, cancel or retry the runs of workflows.",
     "publish": "Publish one event.",
     "tail": "Print events as they are published.",
     "cancel": "Cancel a queued, delayed or running job.",
