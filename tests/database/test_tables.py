@@ -2,7 +2,8 @@
 
 import psycopg
 import pytest
-from alembic import command, config
+from alembic import command as alembic
+from alembic import config
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
@@ -35,7 +36,7 @@ def test_an_upgrade_from_the_first_revision_keeps_the_rows(database_app):
     with database._begin(write=True) as connection:
         scripts = config.Config(attributes={"connection": connection})
         scripts.set_main_option("script_location", "jobs.database:migrations")
-        command.upgrade(scripts, "0001")
+        alembic.upgrade(scripts, "0001")
         connection.execute(tables.counters.insert().values(namespace="test", name="kept", value=7))
     assert jobs.workflow_run("any").state == "unknown"
     with database.transaction() as connection:

@@ -51,7 +51,7 @@ def stopped(harness, shop, code):
 @pytest.mark.parametrize(
     ("change", "why"),
     [
-        (lambda shop, flow: flow.run(shop.check), "step 1 the record has the step charge, but the code has the step check"),
+        (lambda shop, flow: flow.run(shop.check), "step 1 .* the step charge, but the code has the step check"),
         (lambda shop, flow: shop.first(flow, 6), "step charge, but the code gives it another 'amount'"),
         (lambda shop, flow: [flow.run(shop.charge, 5), flow.sleep("1s")], "step 2 .* refund, but the code has a sleep"),
         (lambda shop, flow: flow.run(shop.charge, 5), "step 2 .* but before that the code returns"),
