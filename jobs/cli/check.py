@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
+from contextlib import redirect_stdout
 
 import click
 
 from jobs.app import loader
 from jobs.cli import terminal, values
+from jobs.cli.check_runs import RunReport, check_runs
 from jobs.core.text import plural
-from jobs.inspection.deploy_check import MOST_READ, Place, Report, check
+from jobs.inspection.deploy_check import MOST_READ, Check, Place, Report
 
 _UNSEEN = {
     "delayed": "delayed or waiting for a retry, in any queue",
@@ -28,13 +31,17 @@ _UNSEEN = {
 @click.option("--strict", is_flag=True, help="Also fail if there are jobs that it could not see.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object.")
 def command(modules: tuple[str, ...], queues: list[str] | None, strict: bool, as_json: bool) -> None:
-    """Fail if these modules lack the actor of a waiting job, or cannot take its arguments. Nothing is consumed."""
-    report = check(loader.load(modules), queues or ())
+    """Fail if these modules cannot run a waiting job, or do not fit an open run. Nothing is consumed or changed."""
+    broker = loader.load(modules)
+    check = Check(broker, queues or ())
+    report = check.run()
+    with redirect_stdout(sys.stderr):  # A workflow's function may print.
+        runs = check_runs(broker, check)
     if as_json:
-        terminal.echo_json(report)
+        terminal.echo_json(vars(report) | {"runs": runs})
     else:
-        click.echo("\n".join(_lines(report)))
-    if report.problems or (strict and report.unseen):
+        click.echo("\n".join([*_lines(report), *_run_lines(runs)]))
+    if report.problems or runs.problems or (strict and report.unseen):
         raise SystemExit(1)
 
 
@@ -51,6 +58,19 @@ def _lines(report: Report) -> Iterator[str]:
             yield "Not seen: the jobs that workers are running or have fetched. Redis cannot say how many."
         else:
             yield f"Not seen: {plural(unseen.count, 'job')} {_UNSEEN[unseen.what].format(queue=unseen.queue)}."
+
+
+def _run_lines(report: RunReport) -> Iterator[str]:
+    for each in report.problems:
+        fate = "would have a job fail" if each.kind == "job" else "would stop"
+        yield terminal.one_line(f"{plural(each.count, 'run')} of {each.workflow} {fate}.", 600)
+        yield f"  Why: {terminal.one_line(each.why, 600)}"
+        yield f"  For example: {terminal.one_line(', '.join(each.examples), 1000)}"
+    if report.checked:
+        failing = sum(each.count for each in report.problems)
+        yield f"Checked {plural(report.checked, 'open run')}: {f'{failing:,}' if failing else 'none'} would not go on."
+    if report.skipped:
+        yield f"Not seen: {plural(report.skipped, 'run')} of a workflow whose function took too long."
 
 
 def _counted(counts: Mapping[Place, int]) -> str:

@@ -11,13 +11,15 @@ import sqlalchemy as sa
 from msgspec.structs import astuple
 from sqlalchemy import BigInteger, Double, Text
 
-from jobs.core.runs import Run
+from jobs.core.runs import ENDED, STATES, Run
 from jobs.database.engine import Database
 from jobs.database.sql import NOW, Batch, among, insert_from, upsert
 from jobs.database.tables import counters, runs, signals, steps
 
 PENDING_FOR = 7 * 86400  # Seconds for which signals wait for their run to start.
 _PRUNE_STEP = 100
+_PAGE = 500
+_STOPPED_FOR = 3600  # Seconds for which a stopped run may be due before a worker is started to try it.
 _ENDED = "runs "  # Begins the names of the counters of ended runs.
 
 _NAMES = Run.__struct_fields__
@@ -186,8 +188,9 @@ def wake_stopped(database: Database, workflows: list[str]) -> None:
 def queues_due(database: Database, within: float) -> set[str]:
     """The queues of the runs that need a worker within so many seconds."""
     query = sa.select(runs.c.queue).where(_ours(database), runs.c.wake_at <= NOW + within)
+    query = query.where((runs.c.state != "stopped") | (runs.c.wake_at <= NOW - _STOPPED_FOR))
     with database.transaction(write=False) as connection:
-        return set(connection.scalars(query.where(runs.c.state != "stopped").distinct()))
+        return set(connection.scalars(query.distinct()))
 
 
 def find(database: Database, id: str) -> Run | None:
@@ -206,8 +209,16 @@ def search(database: Database, workflow: str | None, state: str | None, text: st
 
 
 def page_after(connection: sa.Connection, database: Database, id: str, states: Sequence[str]) -> list[Run]:
-    query = sa.select(*_FIELDS).where(_ours(database), runs.c.id > id, runs.c.state.in_(states))
-    return [Run(*row) for row in connection.execute(query.order_by(runs.c.id).limit(20))]
+    query = sa.select(*_FIELDS).where(*_in_state(database, *states), runs.c.id > id)
+    return [Run(*row) for row in connection.execute(query.order_by(runs.c.id).limit(_PAGE))]
+
+
+def counts(database: Database, states: Sequence[str]) -> dict[tuple[str, str], int]:
+    """By workflow and state."""
+    groups = runs.c["workflow", "state"]
+    query: Any = sa.select(*groups, sa.func.count()).where(*_in_state(database, *states)).group_by(*groups)
+    with database.transaction(write=False) as connection:
+        return {(workflow, state): number for workflow, state, number in connection.execute(query)}
 
 
 class Totals(NamedTuple):
@@ -219,16 +230,15 @@ class Totals(NamedTuple):
 
 
 def totals(database: Database) -> Totals:
-    groups = runs.c["workflow", "state"]
-    unended = _ours(database), _NOT_DONE, runs.c.state.not_in(["failed", "cancelled"])
-    counted: Any = sa.select(*groups, sa.func.count()).where(*unended).group_by(*groups)
+    unended = counts(database, [state for state in STATES if state not in ENDED])
     named = counters.c.namespace == database.namespace, counters.c.name.startswith(_ENDED)
-    longest = sa.select(NOW - sa.func.min(runs.c.wake_at)).where(_ours(database), runs.c.wake_at <= NOW)
+    overdue = _ours(database), runs.c.wake_at <= NOW, runs.c.state != "stopped"
+    longest = sa.select(NOW - sa.func.min(runs.c.wake_at)).where(*overdue)
     with database.transaction(write=False) as connection:
         ended = connection.execute(sa.select(*counters.c["name", "value"]).where(*named)).all()
         return Totals(
-            {(workflow, state): count for workflow, state, count in connection.execute(counted)},
-            {(words[2], words[1]): int(count) for name, count in ended if (words := name.split(" ", 2))},
+            unended,
+            {(words[2], words[1]): int(value) for name, value in ended if (words := name.split(" ", 2))},
             float(connection.scalar(longest) or 0),
         )
 
@@ -256,8 +266,8 @@ def _ours(database: Database) -> Any:
     return runs.c.namespace == database.namespace
 
 
-def _in_state(database: Database, state: str) -> list[Any]:
-    return [_ours(database), runs.c.state == state, *([] if state == "done" else [_NOT_DONE])]
+def _in_state(database: Database, *states: str) -> list[Any]:
+    return [_ours(database), runs.c.state.in_(states), *([] if "done" in states else [_NOT_DONE])]
 
 
 def _named(database: Database, id: str) -> sa.Select[Any]:

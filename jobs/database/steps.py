@@ -13,6 +13,7 @@ from jobs.core.runs import MOST_BYTES, OPEN, Ending, Mark, Run, Step
 from jobs.database import runs
 from jobs.database.engine import Database
 from jobs.database.sql import NOW, Batch, insert_from
+from jobs.database.tables import runs as runs_table
 from jobs.database.tables import signals, steps
 
 _MOST_FAILURES = 50  # Of one step, whose times are kept.
@@ -158,6 +159,25 @@ def tails(connection: sa.Connection, firsts: Mapping[int, int]) -> dict[int, lis
     for number, *fields in sorted(_TAILS.rows(connection, list(firsts.items())), key=lambda row: row[1]):
         found[number].append(Step(*fields))
     return found
+
+
+def records(database: Database, chosen: Sequence[Run]) -> list[tuple[Run, list[Step]]]:
+    """Whole records, with the start's job and those that may yet run. It takes no lock.
+
+    One statement also reads each run's state and patches again, so that they belong to that very record.
+    """
+    to_run = (_IS_OPEN & ~having("running", kind="child")) | having("ready", "failed", kind="undo")
+    body = sa.case(((steps.c.position == 0) | to_run, steps.c.body))
+    query = sa.select(*runs_table.c["number", "state", "patches"], *steps.c[_NAMES[:-1]], body)
+    known = {run.number: run for run in chosen}
+    query = query.where(steps.c.run == runs_table.c.number, runs_table.c.number.in_(known))
+    found: dict[int, tuple[Run, list[Step]]] = {}
+    with database.transaction(write=False) as connection:
+        for number, state, patches, *fields in connection.execute(query.order_by(steps.c.position)):
+            if number not in found:
+                found[number] = replace(known[number], state=state, patches=patches), []
+            found[number][1].append(Step(*fields))
+    return [found[number] for number in known if number in found]
 
 
 def read(connection: sa.Connection, run: Run, which: Any, count: int | None = None) -> list[Step]:

@@ -58,14 +58,11 @@ class Report:
     unseen: list[Unseen]
 
 
-def check(broker: Broker, queues: Sequence[str] = ()) -> Report:
-    """Read these queues, or all of the namespace. Every job stays where it is."""
-    broker.served()  # It refuses modules that have no actor.
-    return _Check(broker, queues).run()
+class Check:
+    """It reads these queues, or all of the namespace. Every job stays where it is."""
 
-
-class _Check:
-    def __init__(self, broker: Broker, queues: Sequence[str]) -> None:
+    def __init__(self, broker: Broker, queues: Sequence[str] = ()) -> None:
+        broker.served()  # It refuses modules that have no actor.
         self._broker, self._partitions = broker, broker.backend.queues()
         ours = [full_name(name, broker.queues) for name in queues]
         self._chosen = {name if name in broker.queues else find_queue(broker, name) for name in ours}
@@ -78,7 +75,7 @@ class _Check:
     def run(self) -> Report:
         """Jobs move from the broker to the database, so it is read in that order."""
         names = {*self._partitions, *self._broker.queues}
-        for name in sorted(name for name in names if self._covers(name) and not name.startswith(BROADCAST)):
+        for name in sorted(name for name in names if self.covers(name) and not name.startswith(BROADCAST)):
             self._read_ready(name)
         if self._broker.settings.database_url:
             self._read_database()
@@ -87,7 +84,7 @@ class _Check:
         problems = sorted(self._problems.values(), key=lambda each: -sum(each.counts.values()))
         return Report(dict(self._checked), problems, [each for each in self._unseen if each.count != 0])
 
-    def _covers(self, queue: str) -> bool:
+    def covers(self, queue: str) -> bool:
         return not self._chosen or queue in self._chosen
 
     def _read_ready(self, name: str) -> None:
@@ -111,7 +108,7 @@ class _Check:
             for job in lines.read(database, queue=queue):
                 self._judge("held", job.queue, job.body, msgspec.json.decode(job.headers))
         for row in schedules.read(database):
-            if self._covers(row.queue):
+            if self.covers(row.queue):
                 self._judge("scheduled", row.queue, row.body, {}, f"the schedule {row.name!r}")
 
     def _in_workers(self) -> Iterator[Unseen]:
@@ -123,7 +120,7 @@ class _Check:
         counts = Counter[str]()
         for each in (part for one in workers for part in (one.running, one.prefetched, one.backlogs)):
             counts.update(each)
-        yield from (Unseen("in_workers", counts[name], name) for name in sorted(counts) if self._covers(name))
+        yield from (Unseen("in_workers", counts[name], name) for name in sorted(counts) if self.covers(name))
 
     def _judge(
         self, place: Place, name: str, body: bytes, headers: Mapping[str, Any], label: str = ""
@@ -136,14 +133,14 @@ class _Check:
         except InvalidJob as error:
             problem = Problem(name, "", "malformed", str(error), label or f"the message {id_for(body)}")
         else:
-            if message is None or not (misfit := next(self._misfits(queue, message), None)):
+            if message is None or not (misfit := next(self.misfits(queue, message), None)):
                 return
             example = f"{label or f'the job {message.message_id}'}, {_outline(queue, message)}"
             problem = Problem(name, message.actor_name, *misfit, example)
         counts = self._problems.setdefault((name, problem.actor, problem.kind), problem).counts
         counts[place] = counts.get(place, 0) + 1
 
-    def _misfits(self, queue: WorkQueue, message: Message[Any]) -> Iterator[Misfit]:
+    def misfits(self, queue: WorkQueue, message: Message[Any]) -> Iterator[Misfit]:
         if isinstance(queue, EventQueue) and message.actor_name not in self._broker.actors:
             yield "actor", f"The group has no subscriber of {message.args[0]['topic']}."
         yield from self._misfits_of_call(message, self._partial)
@@ -152,7 +149,7 @@ class _Check:
             yield "queue", f"No actor uses the queue {queue.name!r}, so no worker would take it."
         # What it sends when it ends must fit too. A step of a pipeline has yet to get the result before it.
         for step in _steps(message):
-            if step is not message and self._covers(step.queue_name):
+            if step is not message and self.covers(step.queue_name):
                 for kind, why in self._misfits_of_call(step, True):
                     yield kind, f"A later step of its pipeline fails. {why}"
             for option in _CALLBACKS:

@@ -8,7 +8,7 @@ from cryptography.fernet import Fernet
 import jobs
 from jobs.core import envelope, retry_state
 from jobs.database import lines
-from jobs.inspection.deploy_check import check
+from jobs.inspection.deploy_check import Check
 from support import wait_until
 
 OLD = """
@@ -62,6 +62,10 @@ HELD = """
     @jobs.actor(fair_by="{tenant}")
     def deliver(tenant: str): ...
 """
+
+
+def check(broker, queues=()):
+    return Check(broker, queues).run()
 
 
 def test_it_names_what_the_new_code_cannot_run_and_what_it_did_not_see(app):
