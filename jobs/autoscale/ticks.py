@@ -1,4 +1,4 @@
-"""Only workers send the ticks of a schedule, so a pool that may be empty must have one by then."""
+"""Only workers send a schedule's ticks and advance runs, so a pool that may be empty must have one by then."""
 
 import logging
 
@@ -13,11 +13,13 @@ log = logging.getLogger("jobs.autoscale")
 
 
 class WithTicks:
-    """Reads snapshots in which a queue has a ready job from `ahead` seconds before a tick until it is sent."""
+    """Reads snapshots in which a queue has a ready job while a tick or a run is due within `ahead` seconds."""
 
     def __init__(self, broker: Broker, queues: list[str] | None, ahead: float) -> None:
         self._database, self._queues, self._ahead = broker.database, queues, ahead
-        self._outage = OutageLog(log, "No worker is started for a schedule. %s", "Schedules count again.")
+        self._outage = OutageLog(
+            log, "No worker is started for a schedule or a run. %s", "Schedules and runs count again."
+        )
 
     def __call__(self) -> Snapshot:
         due, taken = self._due(), snapshot(self._queues)
@@ -26,10 +28,11 @@ class WithTicks:
         return replace(taken, queues=[replace(q, ready=q.ready or int(q.name in due)) for q in queues])
 
     def _due(self) -> set[str]:
-        from jobs.database import schedules
+        from jobs.database import runs, schedules
 
         try:
             due = schedules.queues_due(self._database, self._ahead)
+            due |= runs.queues_due(self._database, self._ahead)
         except DatabaseUnavailable as error:
             self._outage.note(error)
             return set()
