@@ -63,6 +63,21 @@ groups:
           summary: "{{ $value }} outbox rows are unpublished, the oldest for over a minute."
           description: "The relay's log says whether RabbitMQ is unreachable or refuses them."
 
+      - alert: JobsRunsStopped
+        expr: max by (job, namespace, workflow) (jobs_runs_open{state="stopped"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.workflow }} has {{ $value }} runs stopped by code that does not fit."
+          description: "`jobsctl workflows --state stopped` says why. They go on once the code fits."
+
+      - alert: JobsCompensationFailed
+        expr: max by (job, namespace, workflow) (jobs_runs_open{state="compensation_failed"}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.workflow }} has {{ $value }} runs with a failed compensation."
+          description: "Find them with `jobsctl workflows --state compensation_failed`, and retry or cancel each."
+
       # The alerts above fall silent when their figures cannot be read. These two cover that.
       - alert: JobsBackendDown
         expr: max by (job, namespace, backend) (jobs_backend_up) == 0

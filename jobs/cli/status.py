@@ -18,7 +18,7 @@ from jobs.core.durations import format_duration
 from jobs.core.errors import BrokerUnavailable
 from jobs.core.logs import printable
 from jobs.core.text import plural
-from jobs.inspection import QueueStatus, Snapshot, Worker
+from jobs.inspection import QueueStatus, Snapshot, Worker, diagnosis
 
 _REFRESH = 1.0
 
@@ -64,7 +64,8 @@ def _page(look: Snapshot | str) -> RenderableType:
         f"\nDelayed jobs: {look.delayed:,}" + (f", and {look.parked:,} parked\n" if look.parked else "\n"),
     ]
     if look.database_error:
-        parts.append(Text(printable(f"Held jobs are unknown. {look.database_error}\n")))
+        parts.append(Text(printable(f"Held jobs and workflow runs are unknown. {look.database_error}\n")))
+    parts += [Text(printable(f"{diagnosis.stuck(each).text}\n")) for each in look.stuck_runs or ()]
     if look.workers:
         parts.append(table(worker_headers, map(_worker_row, look.workers)))
     elif look.workers is None:

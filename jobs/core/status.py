@@ -89,12 +89,21 @@ class QueueStatus(msgspec.Struct, frozen=True, kw_only=True):
         return None if self.throttled else self.wait
 
 
+class StuckRuns(msgspec.Struct, frozen=True):
+    """The runs of one workflow that wait for an operator."""
+
+    workflow: str
+    state: str  # stopped or compensation_failed.
+    count: int
+
+
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     at: float
     queues: list[QueueStatus]
     delayed: int
     parked: int
     workers: list[Worker] | None
+    stuck_runs: list[StuckRuns] | None = []
     redis_error: str | None = None
     database_error: str | None = None
 

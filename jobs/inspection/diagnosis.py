@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from jobs.core.durations import format_duration
 from jobs.core.outline import Outline
 from jobs.core.queues import BROADCAST
-from jobs.core.status import Finding, QueueStatus, Snapshot, Worker
+from jobs.core.status import Finding, QueueStatus, Snapshot, StuckRuns, Worker
 from jobs.core.text import plural
 from jobs.redis.breakers import OpenBreaker
 
@@ -48,6 +49,7 @@ def explain(
             "kept, and go on within a minute once a worker of their queue runs."
         )
         yield Finding("problem", "parked", text)
+    yield from map(stuck, snapshot.stuck_runs or ())
     for queue in snapshot.queues:
         workers = [worker for worker in snapshot.workers or () if queue.name in worker.queues]
         yield from _stopped(queue, workers, broker) or _crowded(queue, workers)
@@ -78,6 +80,13 @@ def _in_line(queue: QueueStatus) -> int:
 def redis_down(error: str) -> Finding:
     effect = "Plain jobs run and guarded jobs wait, and nothing can be cancelled, paused or resumed."
     return Finding("problem", "redis", f"{error.rstrip('.')}. {effect}")
+
+
+def stuck(runs: StuckRuns) -> Finding:
+    why = "stopped by code that does not fit" if runs.state == "stopped" else "with a failed compensation"
+    command = shlex.join(["jobsctl", "workflows", "--workflow", runs.workflow, "--state", runs.state])
+    text = f"{runs.workflow} has {plural(runs.count, 'run')} {why}. Run: {command}"
+    return Finding("problem", f"run_{runs.state}", text)
 
 
 def _stopped(queue: QueueStatus, workers: Sequence[Worker], broker: str) -> list[Finding]:

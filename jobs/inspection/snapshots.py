@@ -14,7 +14,7 @@ from jobs.backends.base import Depth
 from jobs.core.errors import ConfigError, DatabaseUnavailable, RedisUnavailable
 from jobs.core.queues import BROADCAST, WorkQueue, full_name, queue_named
 from jobs.core.status import QueueStatus, Snapshot, Worker
-from jobs.inspection import depths, statistics, trends
+from jobs.inspection import depths, run_counts, statistics, trends
 from jobs.inspection.trends import Mark
 from jobs.middleware.holding import Holding
 from jobs.redis.controls import paused_queues
@@ -51,15 +51,16 @@ def of_broker(broker: Broker, names: Iterable[str] | None = None) -> Snapshot:
 
 
 def with_held(broker: Broker, snapshot: Snapshot) -> Snapshot:
-    """Raises DatabaseUnavailable, or ConfigError if the database cannot be used."""
-    return replace(snapshot, queues=_with_database(broker, snapshot.queues))
+    """With all that the database knows. Raises DatabaseUnavailable, or ConfigError if it cannot be used."""
+    queues = _with_database(broker, snapshot.queues)
+    return replace(snapshot, queues=queues, stuck_runs=run_counts.stuck(broker))
 
 
 def without_held(snapshot: Snapshot, error: str) -> Snapshot:
     queues = [
         each if each.name.startswith(BROADCAST) else replace(each, held=None) for each in snapshot.queues
     ]
-    return replace(snapshot, queues=queues, database_error=error)
+    return replace(snapshot, queues=queues, stuck_runs=None, database_error=error)
 
 
 def completed(store: Store, snapshot: Snapshot) -> Snapshot:

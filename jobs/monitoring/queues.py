@@ -1,4 +1,4 @@
-"""The metrics of a whole namespace, read from the broker and Redis. They need no worker."""
+"""The metrics of a whole namespace, read from the broker, Redis and the database. They need no worker."""
 
 import threading
 import time
@@ -13,7 +13,9 @@ from jobs import inspection
 from jobs.app.runtime import get_broker
 from jobs.client.recorder import dropped_total
 from jobs.core import background
-from jobs.core.errors import Error, RedisUnavailable
+from jobs.core.errors import DatabaseUnavailable, Error, RedisUnavailable
+from jobs.core.runs import ENDED, STATES
+from jobs.inspection import run_counts
 from jobs.middleware.metrics import send_totals
 
 _FRESH_FOR = 0.5
@@ -71,7 +73,9 @@ class QueueMetrics(Collector):
 def read() -> Iterator[Metric]:
     """Raises BrokerUnavailable."""
     snapshot = inspection.snapshot()
-    database = {"database": snapshot.database_error is None} if get_broker().settings.database_url else {}
+    has_database = bool(get_broker().settings.database_url)
+    of_runs = _runs() if has_database and snapshot.database_error is None else []
+    database = {"database": bool(of_runs)} if has_database else {}
     yield _backends(True, redis=snapshot.workers is not None, **database)
     for name, field, meaning in _PER_QUEUE:
         family = GaugeMetricFamily(f"jobs_queue_{name}", meaning, labels=["queue", "group"])
@@ -84,12 +88,31 @@ def read() -> Iterator[Metric]:
         "jobs_delayed", "Jobs that wait for a delay, a retry or a limit.", snapshot.delayed
     )
     yield GaugeMetricFamily("jobs_parked", "Delayed jobs whose queue was missing.", snapshot.parked)
+    yield from of_runs
     if snapshot.workers is not None:
         yield GaugeMetricFamily("jobs_workers", "Worker processes with a heartbeat.", len(snapshot.workers))
         with suppress(RedisUnavailable):
             yield _sends()
             dropped = dropped_total(get_broker().store)
             yield CounterMetricFamily("jobs_history_dropped", "Entries that the history dropped.", dropped)
+
+
+def _runs() -> list[Metric]:
+    """A workflow has all its states from its first run on, so that a rate sees the first failure."""
+    try:
+        totals = run_counts.totals(get_broker())
+    except DatabaseUnavailable:
+        return []
+    labels, counts = ["workflow", "state"], totals.open | totals.ended
+    unended = GaugeMetricFamily("jobs_runs_open", "Workflow runs that have not ended.", labels=labels)
+    ended = CounterMetricFamily("jobs_runs_ended", "Workflow runs that have ended.", labels=labels)
+    for workflow in sorted({workflow for workflow, _ in counts}):
+        for state in STATES:
+            if (state == "pending") == (not workflow):  # Only a pending run has no workflow.
+                family = ended if state in ENDED else unended
+                family.add_metric([workflow, state], counts.get((workflow, state), 0))
+    lag = GaugeMetricFamily("jobs_runs_lag_seconds", "How late the most overdue run is.", totals.lag)
+    return [unended, ended, lag]
 
 
 def _sends() -> Metric:

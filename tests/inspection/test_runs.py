@@ -7,8 +7,11 @@ import pytest
 from click.testing import CliRunner
 
 import jobs
+from jobs import inspection
+from jobs.autoscale.ticks import WithTicks
 from jobs.cli import main
 from support import wait_until
+from support.scraping import Scrape
 
 CARD = "4111-1111-1111-1111"
 TASKS = """
@@ -44,6 +47,15 @@ TASKS = """
         answer = flow.wait_for("approval", timeout="3d")
         flow.run(do, tag, "ship")
         return answer
+
+    @jobs.workflow(queue_name="nights")
+    def sleeper(flow):
+        flow.sleep("1h")
+
+    @jobs.workflow
+    def fragile(flow, tag):
+        flow.undo_with(do, tag, "release")
+        flow.wait_for("other" if os.path.exists(f"break-{tag}-code") else "go")
 
     @jobs.workflow
     def guardian(flow, tag):
@@ -110,11 +122,11 @@ def test_runs_are_listed_latest_first_and_filtered(tasks, tag):
     assert "Options go after" in cli("workflows", "--state", "done", "cancel", second.id, status=2)
 
 
-def test_a_run_is_shown_with_its_attempts_and_without_its_sensitive_values(tasks, module_database_app):
+def test_a_run_is_shown_with_its_attempts_and_without_its_sensitive_values(tasks):
     run = reaches(tasks.pay.start(CARD, 5), "done")
-    printed = module_database_app.cli("workflows", "show", run.id, "--json", check=True).stdout
+    printed = cli("workflows", "show", run.id, "--json")
     details = json.loads(printed)
-    assert (details["arguments"], details["result"]) == ({"0": "[hidden]", "1": 5}, "[hidden]")
+    assert (details["arguments"], details["result"]) == ({"card": "[hidden]", "amount": 5}, "[hidden]")
     charge, echo, long = details["steps"]
     assert (charge["arguments"], charge["result"]) == ({"card": "[hidden]", "amount": 5}, "5 from [hidden]")
     assert (charge["state"], charge["attempts"], len(charge["failures"])) == ("done", 2, 1)
@@ -178,3 +190,42 @@ def test_a_compensated_run_is_retried_only_with_force(tasks, tag, broken):
     assert "has been compensated" in cli("workflows", "retry", tag, status=1)
     cli("workflows", "retry", tag, "--force")
     assert run.result("30s") == 1
+
+
+def test_stopped_runs_and_failed_compensations_are_named_and_counted(tasks, tag, broken):
+    def metrics():
+        return Scrape(cli("metrics"))
+
+    run = reaches(tasks.fragile.with_options(id=tag).start(tag), "waiting")
+    broken("code"), broken("release")
+    jobs.signal(tag, "go")
+    reaches(run, "stopped")
+    assert "fragile has 1 run stopped by code that does not fit. Run:" in cli("status")
+    assert shown(tag)["actions"] == ["signal", "cancel", "retry"] and "'other'" in shown(tag)["run"]["error"]
+    assert metrics()("jobs_runs_open", workflow="fragile", state="stopped") == 1
+
+    cli("workflows", "cancel", tag)
+    reaches(run, "compensation_failed")
+    stuck = {"workflow": "fragile", "state": "compensation_failed", "count": 1}
+    assert json.loads(cli("status", "--json"))["stuck_runs"] == [stuck]
+    (finding,) = [each for each in inspection.diagnose(inspection.snapshot()) if "run_" in each.code]
+    assert finding.code == "run_compensation_failed"
+    assert tag in cli(*finding.text.partition("Run: jobsctl ")[2].split())
+
+    assert "Gave up the failed compensation" in cli("workflows", "cancel", tag)
+    reaches(run, "cancelled")
+    scrape = metrics()
+    ended = [
+        scrape("jobs_runs_ended_total", workflow="fragile", state=each) for each in ("cancelled", "done")
+    ]
+    assert (ended, scrape("jobs_runs_open", workflow="fragile")) == ([1, 0], 0)
+    assert inspection.snapshot().stuck_runs == []
+
+
+def test_a_queue_needs_a_worker_only_while_a_run_is_due_or_about_to_be(tasks):
+    def ready(ahead):
+        (queue,) = WithTicks(tasks.echo.broker, ["nights"], ahead)().queues
+        return queue.ready
+
+    reaches(tasks.sleeper.start(), "waiting")
+    assert (ready(60), ready(3600)) == (0, 1)

@@ -37,6 +37,15 @@ TASKS = """
     @jobs.actor(queue_name="unserved")
     def forgotten():
         pass
+
+    @jobs.workflow
+    def doomed(flow):
+        flow.undo_with(fails)
+        raise ValueError
+
+    @jobs.workflow
+    def fickle(flow):
+        flow.sleep("1ms") if not flow.replaying else flow.now()
 """
 OUTBOX = """
     import jobs, sqlalchemy
@@ -107,6 +116,7 @@ def grafana_queries():
 def test_every_alert_fires_for_its_own_cause_and_every_grafana_query_has_data(app, proxy):
     app.write(TASKS)
     app.write(OUTBOX, "outbox")
+    app.env["JOBS_DATABASE_URL"] = f"sqlite:///{app.directory}/jobs.db"
     tasks, broker, redis = app.load(), proxy(app.broker_url), proxy(app.redis_url)
     targets = [Endpoint() for _ in range(3)]
     env = {"JOBS_REDIS_URL": redis.url}
@@ -125,7 +135,10 @@ def test_every_alert_fires_for_its_own_cause_and_every_grafana_query_has_data(ap
     wait_until(keep_working, 60, interval=0.3)
     assert prometheus.firing() == {}
 
-    alerts = prometheus.wait_for("JobsDeadLetters", "JobsErrorRateHigh", doing=tasks.fails.send)
+    tasks.doomed.start(), tasks.fickle.start()
+    lasting = ["JobsDeadLetters", "JobsRunsStopped", "JobsCompensationFailed"]
+    alerts = prometheus.wait_for(*lasting, "JobsErrorRateHigh", doing=tasks.fails.send)
+    assert [alerts[name]["labels"]["workflow"] for name in lasting[1:]] == ["fickle", "doomed"]
     assert re.fullmatch(
         r"default has \d+ dead letters\.", alerts["JobsDeadLetters"]["annotations"]["summary"]
     )
@@ -142,7 +155,7 @@ def test_every_alert_fires_for_its_own_cause_and_every_grafana_query_has_data(ap
     for _ in range(100):
         tasks.held.send()
     troubles = ["JobsQueueLagging", "JobsNoConsumers", "JobsWorkersSaturated", "JobsOutboxBacklog"]
-    alerts |= prometheus.wait_for("JobsDeadLetters", *troubles)
+    alerts |= prometheus.wait_for(*lasting, *troubles)
     assert alerts["JobsNoConsumers"]["annotations"]["summary"] == "unserved has 1 jobs and no worker."
 
     redis.refuse()
