@@ -15,19 +15,30 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+class _Line(Generic[T, R]):
+    def __init__(self) -> None:
+        self.waiting: deque[tuple[T, Future[R]]] = deque()
+        self.writing = threading.Lock()
+        # Each group waits at a gate of its own, so that no caller who has an answer waits for the next write.
+        self.gate = threading.Lock()
+
+
 class Grouped(Generic[T, R]):
     """`write` takes many items, and gives an answer for each. It runs on the thread of one of their callers."""
 
     def __init__(self, write: Callable[[list[T]], Sequence[R]]) -> None:
         self._write = write
-        self._groups: dict[int, tuple[threading.Lock, deque[tuple[T, Future[R]]]]] = {}  # By process.
+        self._lines: dict[int, _Line[T, R]] = {}  # By process.
 
     def __call__(self, item: T) -> R:
-        lock, waiting = self._groups.setdefault(os.getpid(), (threading.Lock(), deque()))
-        waiting.append((item, answer := Future[R]()))
-        with lock:
+        line = self._lines.get(pid := os.getpid()) or self._lines.setdefault(pid, _Line())
+        line.waiting.append((item, answer := Future[R]()))
+        with line.gate:
             if not answer.done():
-                self._serve(waiting)
+                with line.writing:
+                    if not answer.done():
+                        line.gate = threading.Lock()
+                        self._serve(line.waiting)
         return answer.result()
 
     def _serve(self, waiting: deque[tuple[T, Future[R]]]) -> None:
