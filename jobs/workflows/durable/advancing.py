@@ -99,6 +99,7 @@ class Advance:
         wait.result, wait.ended_at = signal and signal.value, self.now
         wait.reason = "timeout" if wait.state == "failed" else None
         values = {name: getattr(wait, name) for name in ("state", "result", "reason", "ended_at")}
+        self._write_new(run)
         steps.change(self.connection, run, steps.between(wait.position), **values)
         run.size += len(wait.result or "")
         run.become("running", self.now, self.now)
@@ -134,7 +135,6 @@ class Advance:
             run.size, run.patches = 0, "[]"
             run.become("running", self.now, self.now)
         elif cursor.new[-1].state == "waiting":
-            self._write_new(run)
             self._is_over(run, cursor.new[-1])
         else:
             self._send(run, "running", [step for step in cursor.new if step.state == "queued"])
