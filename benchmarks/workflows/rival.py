@@ -29,8 +29,8 @@ class Ours:
         app.worker(*PROCESSES, *map(str, flags))
 
     def together(self, count: int) -> None:
-        for _ in range(count // 100):
-            self._tasks.start.send(100)
+        for _ in range(2):
+            self._tasks.start.send(count // 2)
 
     def alone(self, count: int) -> None:
         for _ in range(count):

@@ -1,4 +1,4 @@
-import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import ledger
 
@@ -21,5 +21,6 @@ def five(flow, note_all: bool) -> int:
 
 
 @jobs.actor
-async def start(count: int) -> None:
-    await asyncio.gather(*(five.astart(False) for _ in range(count)))
+def start(count: int) -> None:
+    with ThreadPoolExecutor(64) as pool:
+        list(pool.map(five.start, [False] * count))
