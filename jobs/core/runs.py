@@ -62,6 +62,7 @@ class Run(msgspec.Struct, gc=False):
     failed_to: int | None = None
     parent: str | None = None  # A Mark.
     error: str | None = None
+    crashes: int = 0  # Of processes while they replayed it, since its last whole replay.
 
     def become(self, state: str, now: float, wake_at: float | None) -> None:
         self.state, self.updated_at, self.wake_at, self.waits_for = state, now, wake_at, None

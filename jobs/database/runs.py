@@ -154,6 +154,11 @@ def put_off(database: Database, number: int, seconds: float) -> None:
         connection.execute(runs.update().where(runs.c.number == number).values(wake_at=NOW + seconds))
 
 
+def count_crash(database: Database, number: int) -> None:
+    with database.transaction() as connection:
+        connection.execute(runs.update().where(runs.c.number == number).values(crashes=runs.c.crashes + 1))
+
+
 def count_ended(connection: sa.Connection, database: Database, ended: Sequence[Run]) -> None:
     """Call it last, since all processes share these rows."""
     totals = Counter(f"{_ENDED}{run.state} {run.workflow}" for run in ended)

@@ -174,6 +174,7 @@ runs = sa.Table(
     Column("failed_to", Integer),
     Column("parent", Text),
     Column("error", Text),
+    Column("crashes", Integer, nullable=False, server_default="0"),
     sa.Index("jobs_runs_id", "namespace", "id", unique=True),
     sa.Index("jobs_runs_started", "namespace", "started_at"),
     partial_index("jobs_runs_due", "namespace", "wake_at", where="wake_at IS NOT NULL"),

@@ -10,7 +10,8 @@ import tempfile
 _SLOT = struct.Struct("d400p")
 _DEADLINE = struct.Struct("d")
 _ON_LOOP = struct.Struct("256p")
-_HEAD = _ON_LOOP.size + 8  # Then comes a slot for each thread, and one for the event loop.
+_REPLAYED = struct.Struct("q")
+_HEAD = _ON_LOOP.size + 8 + _REPLAYED.size  # Then comes a slot for each thread, and one for the event loop.
 
 
 class Board:
@@ -41,6 +42,13 @@ class Board:
     def on_loop(self) -> str:
         """The redelivered job whose code the event loop is running, if any."""
         return str(_ON_LOOP.unpack_from(self._memory)[0], errors="replace")
+
+    def post_replayed(self, run: int) -> None:
+        _REPLAYED.pack_into(self._memory, _HEAD - _REPLAYED.size, run)
+
+    def replayed(self) -> int:
+        """The number of the run whose workflow's function is running, or 0."""
+        return int(_REPLAYED.unpack_from(self._memory, _HEAD - _REPLAYED.size)[0])
 
     def relieve(self) -> None:
         """The parent's word that a successor takes the ordinary work."""

@@ -227,6 +227,7 @@ class Worker:
             return None
         check_database(self.broker, workflows)
         from jobs.workflows.durable.advancer import Advancer
+        from jobs.workflows.durable.replay import replay_in_time
 
         def served() -> list[Starter]:
             return (
@@ -235,7 +236,7 @@ class Worker:
                 else [each for each in workflows if each.queue_name not in self._prefetch.paused]
             )
 
-        return Advancer(self.broker, served)
+        return Advancer(self.broker, served, replayer=partial(replay_in_time, post=self._board.post_replayed))
 
     def _declare(self) -> bool:
         """Wait for the broker, which may be starting beside us."""

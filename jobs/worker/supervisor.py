@@ -247,6 +247,8 @@ class Supervisor:
         accused = [job] if not child.ended and (job := child.board.on_loop()) else []
         if accused or child.claims:
             self._hold_inquest(accused, claims=child.claims)
+        if not child.ended and (run := child.board.replayed()):
+            self._run_errand(partial(_count_crash, run))
         if child.taker and not child.ended:
             self._run_errand(partial(_speak_for, child.taker, alive=False))
         if not (self.stopping or child.retiring or child.fork):
@@ -284,6 +286,9 @@ class Supervisor:
                 log.warning("Replacing process %d: a job holds the GIL past its time limit.", child.pid)
                 child.retiring = True
                 child.inquest = self._hold_inquest(list(filter(None, overdue)), overran=len(running) == 1)
+            elif not running and child.board.replayed() and child.silent_ticks >= 2 * _FROZEN_TICKS:
+                log.warning("Replacing process %d: a workflow's function holds the GIL.", child.pid)
+                child.kill()
             elif running and child.taker and child.silent_ticks % _FROZEN_TICKS == 0:
                 self._run_errand(partial(_speak_for, child.taker, alive=True))
 
@@ -319,6 +324,13 @@ def _speak_for(taker: str, settings: Settings, *, alive: bool) -> None:
 
     with closing(engine.Database(settings.database_url, settings.namespace)) as database:
         (takers.renew if alive else takers.leave)(database, taker)
+
+
+def _count_crash(run: int, settings: Settings) -> None:
+    from jobs.database import engine, runs
+
+    with closing(engine.Database(settings.database_url, settings.namespace)) as database:
+        runs.count_crash(database, run)
 
 
 def restart_pause(quick_deaths: int, failed_starts: int) -> float:

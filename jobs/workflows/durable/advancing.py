@@ -115,7 +115,7 @@ class Advance:
             run.error = stored_error(verdict.why)
         else:
             self._new += [(run, step) for step in cursor.new]
-            run.size, run.error = cursor.size, None
+            run.size, run.error, run.crashes = cursor.size, None, 0
             run.patches = msgspec.json.encode(
                 [name for name, taken in cursor.patches.items() if taken]
             ).decode()

@@ -75,7 +75,7 @@ def retry(database: Database, id: str, *, force: bool) -> None:
             run.become("compensating", now, now)
         elif run.state == "stopped" or run.open_steps:  # A purge may have deleted the jobs of its steps.
             change(steps.having(*(OPEN if force else ["queued"])), state="queued", copy=None)
-            run.wake_at = now
+            run.wake_at, run.crashes = now, 0
         else:
             raise Error(f"The run {id!r} is {run.state}, so there is nothing to retry.")
 

@@ -25,6 +25,7 @@ from jobs.workflows.durable.flow import Flow
 from jobs.workflows.durable.starting import Starter
 
 TIME_LIMIT = 5.0
+MOST_CRASHES = 2
 _BATCH_SECONDS = 0.5  # After these no further replay begins, since the runs are locked meanwhile.
 
 
@@ -69,20 +70,28 @@ def replay_here(cursors: Sequence[Cursor]) -> list[Verdict]:
     return [replay(cursor) for cursor in cursors]
 
 
-def replay_in_time(cursors: Sequence[Cursor]) -> list[Verdict]:
-    """The verdicts of the first few. They come from another thread, so a function that hangs stops only its own run."""
+def replay_in_time(
+    cursors: Sequence[Cursor], post: Callable[[int], None] = lambda run: None
+) -> list[Verdict]:
+    """The verdicts of the first few. They come from another thread, so a function that hangs stops only its own run.
+
+    `post` gets the number of each run that is being replayed, and then 0.
+    """
     verdicts: list[Verdict] = []
     threads, last_start = [], time.monotonic() + _BATCH_SECONDS
 
     def work() -> None:
         threads.append(threading.get_ident())
         for cursor in cursors:
+            post(cursor.run.number)
             verdicts.append(replay(cursor))
             if time.monotonic() > last_start:
                 break
 
     ended = background.start("replay", work)
-    if wait([ended], _BATCH_SECONDS + TIME_LIMIT).done:
+    in_time = wait([ended], _BATCH_SECONDS + TIME_LIMIT).done
+    post(0)
+    if in_time:
         ended.result()
         return verdicts
     why = f"The function has run for over {TIME_LIMIT:g} s without waiting. Move slow work into a step."
@@ -93,6 +102,8 @@ def replay_in_time(cursors: Sequence[Cursor]) -> list[Verdict]:
 
 
 def _replay(cursor: Cursor) -> Verdict:
+    if cursor.run.crashes >= MOST_CRASHES:
+        return Stopped("The function keeps ending or freezing its process. Mend it, and retry the run.", 3600)
     in_workflow.set(True)
     starter = cursor.broker.actor_named(cursor.run.workflow)
     if not isinstance(starter, Starter):

@@ -156,6 +156,43 @@ def test_a_renamed_step_stops_a_run_until_a_deploy_gives_the_old_name(app, postg
     assert (healthy.result("30s"), hanging.state) == ("too", "stopped")
 
 
+@pytest.mark.parametrize(
+    "poison",
+    [
+        pytest.param("os._exit(1)", marks=pytest.mark.slow),
+        pytest.param("re.match('(a+)+$', 'a' * 99 + '!')", marks=pytest.mark.long),
+    ],
+)
+def test_a_function_that_ends_or_freezes_its_process_stops_only_its_own_run(app, postgres_url, poison):
+    app.env["JOBS_DATABASE_URL"] = postgres_url
+    app.write(f"""
+        import os, re
+        import jobs
+
+        @jobs.actor
+        def step():
+            return "done"
+
+        @jobs.workflow
+        def order(flow):
+            result = flow.run(step)
+            if os.path.exists(flow.id):
+                {poison}
+            return result
+    """)
+    (bad := app.directory / "bad").touch()
+    app.worker()
+    order = app.load().order
+    run = order.with_options(id="bad").start()
+    wait_until(lambda: run.state == "stopped", 100)
+    with pytest.raises(jobs.WaitTimeout, match="keeps ending or freezing its process"):
+        run.result("0s")
+    assert order.start().result("30s") == "done"
+    bad.unlink()
+    run.retry()
+    assert run.result("30s") == "done"
+
+
 @pytest.mark.slow
 def test_a_workflow_without_a_database_is_refused(app):
     app.write(VERSION.format(step="", workflow=""))

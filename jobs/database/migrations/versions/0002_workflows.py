@@ -59,6 +59,7 @@ def upgrade() -> None:
         sa.Column("failed_to", sa.Integer(), nullable=True),
         sa.Column("parent", sa.Text(), nullable=True),
         sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("crashes", sa.Integer(), server_default="0", nullable=False),
         sa.PrimaryKeyConstraint("number"),
     )
     op.create_index("jobs_runs_due", "jobs_runs", ["namespace", "wake_at"], **_where("wake_at IS NOT NULL"))
