@@ -14,6 +14,7 @@ from jobs.testing.workflows import InlineWorkflows
 from support import wait_until
 
 TASKS = """
+    import re
     import jobs, ledger, sqlalchemy as sa
     from contextlib import contextmanager
 
@@ -60,11 +61,11 @@ TASKS = """
 
         @contextmanager
         def watched(**options):
-            writes = []
+            statements = []
             with transaction(**options) as connection:
-                sa.event.listen(connection, "before_cursor_execute", lambda *args: writes.append(args[2][:6]))
+                sa.event.listen(connection, "before_cursor_execute", lambda *args: statements.append(args[2]))
                 yield connection
-                if wrote := {"INSERT", "UPDATE", "DELETE"} & {*writes}:
+                if wrote := any(re.match("(INSERT INTO|UPDATE) jobs_(runs|steps)", each) for each in statements):
                     point()
             if wrote:
                 point()
