@@ -40,7 +40,7 @@ def run_faults(sagas: int, seed: int, publish: bool) -> None:
 @sizing
 @publishing
 def run_race(set_ups: tuple[str, ...], rounds: int, size: float, publish: bool) -> None:
-    where = conditions("sqlalchemy", "psycopg", "dbos")
+    where = conditions("sqlalchemy", "psycopg", *{name.partition("-")[0] for name in set_ups} - {"jobs"})
     with Rig() as rig:
         show("dbos", f"{rival.race(rig, set_ups, size, rounds)}\n\n{where}", publish)
 
