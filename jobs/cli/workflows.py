@@ -28,7 +28,9 @@ def _list_options(function: Callable[..., None]) -> Callable[..., None]:
     for option in (
         click.option("--json", "as_json", is_flag=True, help="Print an array of runs."),
         click.option("--limit", type=click.IntRange(1), default=100),
-        click.option("--id", "text", metavar="TEXT", default="", help="A part of the id."),
+        click.option(
+            "--id", "text", metavar="TEXT", default="", show_default=False, help="A part of the id."
+        ),
         click.option("--state", type=click.Choice(STATES, case_sensitive=False)),
         click.option("--workflow", metavar="NAME"),
     ):
@@ -126,7 +128,7 @@ def cancel(id: str) -> None:
     "--force", is_flag=True, help="Even if it was compensated. Steps that seem to run are sent again too."
 )
 def retry(id: str, force: bool) -> None:
-    """Go on from the step or the compensation that failed, or send a run's queued steps again."""
+    """Go on from the step or the compensation that failed. Of a run that is under way, send the queued steps again."""
     if _started(id) is None:
         raise _no_run(id)
     handles.workflow_run(id).retry(force=force)
