@@ -96,8 +96,8 @@ def test_a_database_that_is_down_makes_them_unknown_and_is_named(app, postgres_u
         trouble()
         queue = status(held=None)
         assert (queue.throttled, queue.waiting, queue.shown_ready) == (None, None, None)
-        assert "database" in {each.code for each in inspection.diagnose(look := inspection.snapshot())}
-        assert look.stuck_runs is None
+        assert "database" in {each.code for each in inspection.diagnose(inspection.snapshot())}
+        assert inspection.snapshot().stuck_runs is None
         assert metrics()["jobs_backend_up", "database"] == 0
         assert not {("jobs_queue_held", "default", ""), ("jobs_runs_lag_seconds",)} & metrics().keys()
         tasks.deliver.send("acme")
