@@ -15,18 +15,19 @@ from werkzeug.exceptions import BadRequest, Forbidden, HTTPException, NotFound
 from jobs.app.runtime import get_broker
 from jobs.core.errors import BrokerUnavailable, DatabaseUnavailable, Error, RedisUnavailable, SendTimeout
 from jobs.core.text import shorten
-from jobs.dashboard import job_search, keys, schedule_list, security
+from jobs.dashboard import job_search, keys, run_actions, run_search, schedule_list, security
 from jobs.dashboard.actions import Action, Actions, Progress, perform
 from jobs.dashboard.history import History
 from jobs.dashboard.lookups import Lookups, Read
 from jobs.dashboard.playground import Playground
+from jobs.dashboard.records import json_text
 from jobs.dashboard.sampler import DATABASE, Sampler
 from jobs.dashboard.summary import Summary
 from jobs.dead import Letter
 
 MAX_REQUEST_BYTES = 2**20
 _STATIC = Path(__file__).with_name("static")
-_STYLESHEETS = ["theme.css", "widgets.css", "picture.css", "pages.css"]
+_STYLESHEETS = ["theme.css", "widgets.css", "picture.css", "timeline.css", "pages.css"]
 _LONGEST_EDITABLE = 100_000  # Characters.
 _LONGEST_PARAMETER = 255
 
@@ -144,6 +145,14 @@ def _serve_lookups(app: Flask, sampler: Sampler, lookups: Lookups) -> None:
     def job() -> Response:
         return answer(job_search.one, "id")
 
+    @app.get("/api/runs")
+    def found_runs() -> Response:
+        return answer(run_search.find, *run_search.FILTERS)
+
+    @app.get("/api/run")
+    def run() -> Response:
+        return answer(run_search.one, "id", more=(request.args.get("page", 1, type=int),))
+
     @app.get("/api/schedules")
     def schedules() -> Response:
         return answer(schedule_list.find, "q", more=(request.args.get("page", 1, type=int),))
@@ -170,6 +179,9 @@ def _database_actions(sampler: Sampler, lookups: Lookups) -> dict[str, Action]:
 
     return {
         "job/run": checked(job_search.RunOrder, job_search.run_now),
+        "run/signal": checked(run_actions.SignalOrder, run_actions.signal),
+        "run/cancel": checked(run_actions.RunOrder, run_actions.cancel),
+        "run/retry": checked(run_actions.RetryOrder, run_actions.retry),
         "schedule/pause": checked(schedule_list.ScheduleOrder, schedule_list.pause),
         "schedule/resume": checked(schedule_list.ScheduleOrder, schedule_list.resume),
         "schedule/run": checked(schedule_list.ScheduleOrder, schedule_list.run_now),
@@ -216,14 +228,10 @@ def _in_full(letter: Letter) -> dict[str, Any]:
     if letter.args is None:
         body = shorten(letter.body.decode(errors="backslashreplace"), _LONGEST_EDITABLE)
         return story | {"body": body or "(empty)", "editable": False}
-    texts = {"args": _indented(letter.args), "kwargs": _indented(letter.kwargs or {})}
+    texts = {"args": json_text(letter.args), "kwargs": json_text(letter.kwargs or {})}
     editable = all(len(text) <= _LONGEST_EDITABLE for text in texts.values())
     shown = {name: shorten(text, _LONGEST_EDITABLE) for name, text in texts.items()}
     return story | shown | {"body": None, "editable": editable}
-
-
-def _indented(value: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(value)).decode()
 
 
 def _json(value: object, status: int = 200) -> Response:

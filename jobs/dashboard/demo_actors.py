@@ -16,6 +16,7 @@ QUEUES = {
     "group": ["group:playground-billing", "group:playground-shipping"],
     "broadcast": ["broadcast:playground_news"],
 }
+WORKFLOW_QUEUE = "playground-workflows"
 _TOPICS = {"group": "playground.order", "broadcast": "playground.news"}
 
 
@@ -61,5 +62,6 @@ def environment() -> dict[str, str]:
     return inherited | {
         "JOBS_BROKER_URL": ",".join(settings.broker_urls),
         "JOBS_REDIS_URL": settings.redis_url,
+        "JOBS_DATABASE_URL": settings.database_url,
         "JOBS_NAMESPACE": settings.namespace,
     }

@@ -7,15 +7,13 @@ import shlex
 from datetime import datetime, timedelta
 from typing import cast
 
-import msgspec
-
 from jobs.app.runtime import get_broker
 from jobs.core.durations import parse_duration
 from jobs.core.errors import ConfigError, Error
 from jobs.core.history import State
 from jobs.core.text import shorten
 from jobs.dashboard.actions import Name, Order, Progress
-from jobs.dashboard.records import Row, plain, version_of
+from jobs.dashboard.records import Row, json_text, plain, version_of
 from jobs.history import Attempt, JobRecord, reschedule, search, show
 from jobs.history.searching import is_off
 
@@ -47,7 +45,9 @@ def find(actor: str, queue: str, state: str, arguments: str, since: str, until: 
             until=span[1],
             limit=_MOST + 1,
         )
-    rows = [plain(job) | {"arguments": shorten(_text(job, 0), _PREVIEW)} for job in found[:_MOST]]
+    rows = [
+        plain(job) | {"arguments": shorten(json_text(job.arguments, 0), _PREVIEW)} for job in found[:_MOST]
+    ]
     return {"history": history, "state": state, "jobs": rows, "more": len(found) > _MOST}
 
 
@@ -55,7 +55,8 @@ def one(job_id: str) -> Row:
     """An event has a copy in each group."""
     found = show(job_id)
     copies = [
-        plain(job) | {"arguments": _text(job, 2), "history": [*map(plain, runs)]} for job, runs in found
+        plain(job) | {"arguments": json_text(job.arguments), "history": [*map(plain, runs)]}
+        for job, runs in found
     ]
     return {"history": not is_off(get_broker().database), "copies": copies, "version": _version(found)}
 
@@ -72,10 +73,6 @@ def run_now(order: RunOrder, _: Progress) -> str:
 def _version(found: list[tuple[JobRecord, list[Attempt]]]) -> str:
     waits = (job for job, _ in found if job.state in _WAITING)
     return version_of([(job.queue, job.state, job.attempts, job.updated_at, job.due_at) for job in waits])
-
-
-def _text(job: JobRecord, indent: int) -> str:
-    return msgspec.json.format(msgspec.json.encode(job.arguments), indent=indent).decode()
 
 
 def _pairs(text: str) -> dict[str, str]:

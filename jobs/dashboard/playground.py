@@ -10,13 +10,13 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 import jobs
 from jobs import inspection
+from jobs.app.runtime import get_broker
 from jobs.core import background
 from jobs.core.errors import OUTAGES, Error
 from jobs.dashboard import demo_actors, figures
@@ -25,6 +25,7 @@ from jobs.dev.process import Server
 from jobs.dev.programs import SetupError
 
 LIMITS = {"rate": 200, "consumers": 6}
+_WORKFLOWS = "jobs.dashboard.demo_workflows"
 _TICK = 0.05
 _EMPTYING_WAIT = 3.0
 _EMPTYING_TRIES = 240  # Two minutes, in which the broker notices a consumer that has gone.
@@ -39,9 +40,9 @@ class Plan(Order, frozen=True):
 class _Consumer(Server):
     """A worker of one thread. Like the local servers, it never outlives this process."""
 
-    def __init__(self, directory: Path, pattern: str) -> None:
+    def __init__(self, directory: str, module: str) -> None:
         super().__init__(tempfile.mkdtemp(dir=directory))
-        self._module = f"{demo_actors.__name__}:{pattern}"
+        self._module = module
 
     def command(self) -> list[str]:
         return [sys.executable, "-m", "jobs", "worker", self._module, "--processes", "1", "--threads", "1"]
@@ -60,6 +61,7 @@ class Playground:
         self._plan = Plan()
         self._running = False  # It stays true while one pattern's consumers make way for another's.
         self._consumers: list[_Consumer] = []
+        self._workflows: _Consumer | None = None
         self._pids: list[int] = []
         self._producer: Future[None] | None = None
         self._stopping = threading.Event()
@@ -68,7 +70,11 @@ class Playground:
         self._error: str | None = None
 
     def by_path(self) -> dict[str, tuple[type[Order], Callable[[Any, Progress], str]]]:
-        return {"playground/start": (Plan, self.start), "playground/stop": (Order, self.stop)}
+        return {
+            "playground/start": (Plan, self.start),
+            "playground/stop": (Order, self.stop),
+            "playground/workflows": (Order, self.start_runs),
+        }
 
     def state(self) -> dict[str, Any]:
         return {
@@ -112,9 +118,21 @@ class Playground:
             return "Stopped the playground, and emptied its queues."
         return "Stopped the playground. Its queues are emptied once the broker answers and they have no consumer."
 
+    def start_runs(self, _order: Order, _: Progress) -> str:
+        """Their worker stays, so that a signal or a retry is obeyed at any time."""
+        get_broker().database.upgrade()  # It says so if there is no database, or if that is down.
+        with self._lock:
+            self._workflows = self._workflows or _Consumer(self._directory.name, _WORKFLOWS)
+            try:
+                self._workflows.start()
+            except SetupError as error:
+                raise Error(f"The playground did not start. {error}") from error
+        jobs.send("playground_orders", queue_name=demo_actors.WORKFLOW_QUEUE)
+        return "Placed three orders. One of them will wait for your approval."
+
     def close(self) -> None:
         self._stopping.set()
-        for consumer in self._consumers:
+        for consumer in filter(None, [*self._consumers, self._workflows]):
             consumer.kill()
         self._directory.cleanup()
 
@@ -139,7 +157,8 @@ class Playground:
         self._consumers, surplus = self._consumers[:count], self._consumers[count:]
         wait([background.start("playground", consumer.stop) for consumer in surplus])
         while len(self._consumers) < count:
-            self._consumers.append(_Consumer(Path(self._directory.name), self._plan.pattern))
+            module = f"{demo_actors.__name__}:{self._plan.pattern}"
+            self._consumers.append(_Consumer(self._directory.name, module))
         self._pids = [consumer.start(wait=False).pid for consumer in self._consumers]
         for consumer in self._consumers:
             consumer.start()

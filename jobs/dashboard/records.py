@@ -21,6 +21,11 @@ def plain(record: object) -> Row:
     }
 
 
+def json_text(value: object, indent: int = 2) -> str:
+    """JSON for the page to show. As a value, JavaScript would round its large integers."""
+    return msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
+
+
 def version_of(facts: object) -> str:
     """What an action names, so that it is refused once these facts have changed."""
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]

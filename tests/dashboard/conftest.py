@@ -96,6 +96,69 @@ TENANTS = """
         ledger.record("sent")
 """
 
+ORDERS = """
+    import os
+    import jobs
+
+    @jobs.actor(max_retries=2, min_backoff="20ms", max_backoff="20ms", sensitive=["card"])
+    def charge(card: str, cents: int) -> int:
+        if jobs.current().attempt < 3:
+            raise ConnectionError(f"No answer for {card}")
+        return cents
+
+    @jobs.actor(max_retries=0)
+    def do(name: str) -> str:
+        if name.startswith("broken") and not os.path.exists(f"{name}.fixed"):
+            raise ValueError(f"{name} does not work")
+        return name
+
+    @jobs.workflow(sensitive=["card"])
+    def order(flow, card: str, cents: int):
+        flow.run(charge, card, cents)
+        flow.undo_with(do, "refund")
+        approval = flow.wait_for("approval", timeout="3d")
+        flow.sleep("10ms")
+        flow.run(saga.with_options(id=f"{flow.id}/parcel"), [], "pack")
+        return approval
+
+    @jobs.workflow
+    def saga(flow, undos: list[str], last: str):
+        for name in undos:
+            flow.undo_with(do, name)
+        return flow.run(do, last)
+
+    @jobs.workflow
+    def listen(flow, count: int):
+        return [flow.wait_for("word") for _ in range(count)]
+
+    @jobs.workflow
+    def lengthy(flow, before: int, after: int):
+        for _ in range(before):
+            flow.random()
+        flow.undo_with(do, "broken-undo")
+        for _ in range(after):
+            flow.random()
+        raise ValueError("It went on too long")
+
+    @jobs.workflow
+    def changed(flow):
+        flow.run(do, "old" if not flow.replaying else "new")
+"""
+
+
+@pytest.fixture(scope="module")
+def orders(module_database_app):
+    """Workflows, with a worker running."""
+    module_database_app.write(ORDERS)
+    module_database_app.worker()
+    return module_database_app.load()
+
+
+@pytest.fixture(scope="module")
+def runs_board(orders, module_database_app):
+    """The dashboard of `orders`."""
+    return start_dashboard(module_database_app, "--playground")
+
 
 @pytest.fixture(scope="module")
 def tenants(module_database_app):

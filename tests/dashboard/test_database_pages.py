@@ -6,26 +6,9 @@ from selenium.webdriver import Keys
 import jobs
 from jobs.inspection import limits
 from support import wait_until
-from support.browser import DESKTOP, PHONE
-from support.dashboard import DATABASE_PAGES, SMALL_TARGETS, counter, start_dashboard
+from support.dashboard import DATABASE_PAGES, MARKUP, counter, looks_right, start_dashboard
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("module_database_app", ["postgresql"], indirect=True)]
-
-MARKUP = "<b id=injected>bold</b> & ?#"
-
-
-def looks_right(browser, name):
-    """It parses no text as HTML, fits a phone, and has room for a finger."""
-    assert browser.texts("#injected") == []
-    browser.screenshot(name)
-    browser.resize(PHONE)
-    browser.screenshot(f"{name}-phone")
-    overflowing = """
-        return [document.documentElement, ...document.querySelectorAll('.scroll')]
-            .filter(e => e.scrollWidth > e.clientWidth).map(e => e.tagName);
-    """
-    assert browser.run(overflowing) == browser.run(SMALL_TARGETS) == []
-    browser.resize(DESKTOP)
 
 
 def test_a_job_is_found_by_keyboard_and_leads_to_its_dead_letter(tenants, board, browser):
@@ -164,10 +147,12 @@ def test_without_a_database_or_a_history_the_pages_say_how_to_switch_it_on(modul
     sending = """
         import jobs, tasks
         jobs.schedule("hourly", tasks.deliver.message("acme"), cron="0 9 1 1 *")
+        jobs.signal("order-8", "approval")
         print([tasks.deliver.send("acme").message_id for _ in range(3)][-1])
     """
     job = app.run(sending).stdout.strip()
     shown = [("section", job), ("h1", "Held"), ("td", "hourly"), ("td", "acme"), ("dd", "A rate limit")]
+    shown += [("td", "order-8"), ("dd", "approval")]
     for page, (selector, text) in zip(DATABASE_PAGES, shown, strict=True):
         browser.open(f"{url}#/{page.format(job=job, queue='default')}")
         browser.find(selector, text)

@@ -113,6 +113,15 @@ def test_it_is_mounted_behind_the_applications_login(app, source):
     (seen,) = read_only.wait("schedules", lambda found: found["schedules"], q="year")
     assert read_only.act("schedule/remove", name="yearly", version=seen["version"]).status == 403
     assert "Removed" in mounted.act("schedule/remove", name="yearly", version=seen["version"]).json["message"]
+    jobs.signal(id := "eu/order 7?", "first")
+    order = {
+        "id": id,
+        "name": "second",
+        "version": read_only.wait("run", lambda run: run, id=id)["run"]["version"],
+    }
+    assert read_only.act("run/signal", **order).status == 403
+    assert "Sent" in mounted.act("run/signal", **order).json["message"]
+    mounted.wait("run", lambda found: found["signals"] == ["first", "second"], id=id)
 
 
 def test_it_cannot_be_mounted_without_a_login():

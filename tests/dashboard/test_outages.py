@@ -21,11 +21,13 @@ FIGURES = (
 )
 FROM_BROKER = ".node.queue strong, .node.dead strong, td.number:is(:nth-child(3), :nth-child(9))"
 MAY_HOLD = "h1, .empty, .queue:not(.broadcast), tr:not([data-key^='broadcast:'])"
-FROM_DATABASE = ["order-7", "order-7", "nightly", "acme", "Set for this key"]  # On each of its pages.
+# On each of its pages.
+FROM_DATABASE = ["order-7", "order-7", "nightly", "acme", "Set for this key", "order-8", "approval"]
 RECORDS = """
     import jobs, tasks
     jobs.schedule("nightly", tasks.send_receipt.message(1), cron="0 3 1 1 *")
     jobs.set_weight("ledger", key="acme", weight=3)
+    jobs.signal("order-8", "approval")
     print(jobs.send("charge", ["order-7"], queue_name="payments", delay="1h").message_id)
 """
 
@@ -38,7 +40,7 @@ def visit(browser, page):
     """
     browser.run(script, f"#/{page}")
     name = page.partition("?")[0]
-    tab = {"job": "jobs", "key": "queues", "keys": "queues"}.get(name, name)
+    tab = {"job": "jobs", "key": "queues", "keys": "queues", "run": "workflows"}.get(name, name)
     browser.find(f"nav a[aria-current][href='#/{tab}']")
     return browser.find("main").text
 

@@ -19,6 +19,7 @@ ACTIONS = [
     "dead/replay-group",
     "dead/discard-group",
     "job/run",
+    *(f"run/{verb}" for verb in ("signal", "cancel", "retry")),
     *(f"schedule/{verb}" for verb in ("pause", "resume", "run", "remove")),
     *(f"key/{verb}" for verb in ("pause", "resume", "drop", "limit")),
 ]

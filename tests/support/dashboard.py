@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
+from support.browser import DESKTOP, PHONE
 from support.proxy import Proxy
 from support.waiting import wait_until
 
@@ -21,7 +22,16 @@ PAGES = [
     "workers",
     "dead",
 ]
-DATABASE_PAGES = ["jobs", "job?id={job}", "schedules", "keys", "key?queue={queue}&key=acme"]
+DATABASE_PAGES = [
+    "jobs",
+    "job?id={job}",
+    "schedules",
+    "keys",
+    "key?queue={queue}&key=acme",
+    "workflows",
+    "run?id=order-8",
+]
+MARKUP = "<b id=injected>bold</b> & ?#"
 SMALL_TARGETS = """
     const controls = document.querySelectorAll("button:not(#skip), select, input:not(.unseen), a:not(p a)");
     const isSmall = ({ width, height }) => Math.round(Math.min(width, height)) < 44;
@@ -33,6 +43,20 @@ def counter(browser, name):
     """The number on one of the page's counters, or NaN for a dash."""
     text = browser.find(f"[data-stat='{name}'] strong").text
     return float(text.replace(",", "").removesuffix("/s").removesuffix("+").replace("–", "nan"))
+
+
+def looks_right(browser, name):
+    """It parses no text as HTML, fits a phone, and has room for a finger."""
+    assert browser.texts("#injected") == []
+    browser.screenshot(name)
+    browser.resize(PHONE)
+    browser.screenshot(f"{name}-phone")
+    overflowing = """
+        return [document.documentElement, ...document.querySelectorAll('.scroll')]
+            .filter(e => e.scrollWidth > e.clientWidth).map(e => e.tagName);
+    """
+    assert browser.run(overflowing) == browser.run(SMALL_TARGETS) == []
+    browser.resize(DESKTOP)
 
 
 class Answer(NamedTuple):

@@ -13,15 +13,17 @@ import key from "./pages/key.js";
 import keys from "./pages/keys.js";
 import playground from "./pages/playground.js";
 import queues from "./pages/queues.js";
+import run from "./pages/run.js";
 import schedules from "./pages/schedules.js";
 import workers from "./pages/workers.js";
+import workflows from "./pages/workflows.js";
 import { aged, isDown, poller, readLive, since } from "./readings.js";
 import { link, route } from "./route.js";
 import { badge, notice } from "./widgets.js";
 
 const LIVE_SECONDS = 4; // Older figures show their age.
 const PAGE_GOOD_SECONDS = 20;
-const PAGES = { flow, queues, keys, key, actors, workers, jobs, job, schedules, dead, ...(settings.playground && { playground }) };
+const PAGES = { flow, queues, keys, key, actors, workers, jobs, job, workflows, run, schedules, dead, ...(settings.playground && { playground }) };
 const TABS = Object.keys(PAGES).filter((name) => !PAGES[name].under);
 const main = document.querySelector("main");
 

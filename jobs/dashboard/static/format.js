@@ -28,6 +28,7 @@ export function span(seconds) {
 }
 
 export const ago = (time, now) => (!time ? UNKNOWN : now - time < 2 ? "just now" : `${span(now - time)} ago`);
+export const until = (time, now) => (time > now ? `in ${span(time - now)}` : ago(time, now));
 export const clock = (time) => new Date(time * 1000).toLocaleTimeString([], { timeStyle: "short" });
 export const moment = (time) =>
   time ? new Date(time * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" }) : UNKNOWN;

@@ -25,6 +25,7 @@ const PATHS = {
   edit: "M3.5 16.5l.8-3.8l9.2-9.2l3 3l-9.2 9.2z",
   close: "M5 5l10 10M15 5L5 15",
   next: "M8 5l5 5l-5 5",
+  timeline: "M3 5h6M7 10h7M12 15h5",
   clock: `${ring(10, 10, 7)}M10 6v4l2.5 2`,
 };
 

@@ -7,7 +7,7 @@ import { h, keepFocus, patch } from "./dom.js";
 import { moment } from "./format.js";
 import { icon } from "./icons.js";
 import { route } from "./route.js";
-import { badge, button, fact, jobLink, notice } from "./widgets.js";
+import { badge, button, fact, jobLink, notice, part } from "./widgets.js";
 
 const panel = document.getElementById("letter");
 let shown = null; // {search, address, letter}, while the panel is open.
@@ -73,7 +73,6 @@ const leave = async () => (await mayDrop()) && close();
 const top = (...title) =>
   h("header", h("h2", { id: "letter-title" }, title), h("button.plain", { "aria-label": "Close", onclick: leave }, icon("close")));
 
-const part = (name, text) => text && h("section", { key: name }, h("h3", name), h("pre", { tabindex: 0 }, text));
 const call = ({ args, kwargs }) => [part("Arguments", args), part("Keyword arguments", kwargs)];
 
 function view(letter, editing) {

@@ -4,7 +4,7 @@ import { settings } from "./api.js";
 import { h } from "./dom.js";
 import { count } from "./format.js";
 import { icon } from "./icons.js";
-import { choose, link } from "./route.js";
+import { choose, link, reload } from "./route.js";
 
 export const PATTERNS = {
   direct: { name: "Point-to-point", rule: "Each job goes to one worker" },
@@ -70,10 +70,24 @@ export function searchBox(label, value = "") {
   return h("label.search", { key: "search" }, icon("search"), h("input", props));
 }
 
+/** What a form does to open a page with its fields as the choices. */
+export const goTo = (page) => (event) => {
+  event.preventDefault();
+  location.hash = link(page, Object.fromEntries(new FormData(event.target)));
+  reload();
+};
+
+export const labelled = (label, control) => h("label.labelled", h("span.muted", label), control);
+
+export const textField = (name, value, placeholder, props) =>
+  h("input.field", { name, placeholder, value: value ?? "", maxlength: 255, autocapitalize: "off", spellcheck: "false", ...props });
+
 export function pager({ page, pages }, back, on) {
   const turn = (text, to) => h("button.button", { "aria-disabled": to < 1 || to > pages, onclick: () => to >= 1 && to <= pages && choose({ page: to }) }, text);
   return pages > 1 && h(".buttons.pager", { key: "pager" }, h("span.muted", `Page ${count(page)} of ${count(pages)}`), turn(back, page - 1), turn(on, page + 1));
 }
+
+export const part = (name, text) => text && h("section", { key: name }, h("h3", name), h("pre", { tabindex: 0 }, text));
 
 export const fact = (name, value) => value != null && h("", h("dt.muted", name), h("dd", value));
 

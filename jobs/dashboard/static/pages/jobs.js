@@ -3,8 +3,8 @@ import { historyIsOff, lookUp, whenRead } from "../database.js";
 import { h } from "../dom.js";
 import { ago, count, moment, plural, span } from "../format.js";
 import { icon } from "../icons.js";
-import { link, reload } from "../route.js";
-import { badge, button, card, empty, heading, queueLink, table } from "../widgets.js";
+import { link } from "../route.js";
+import { badge, button, card, empty, goTo, heading, labelled, queueLink, table, textField } from "../widgets.js";
 
 const TONES = { delayed: "info", held: "info", queued: "", running: "good", done: "good", dead: "bad", cancelled: "" };
 const filtersOf = ({ arguments: given, actor, queue, state, since, until }) => ({ arguments: given, actor, queue, state, since, until });
@@ -23,21 +23,13 @@ export default {
   ],
 };
 
-const goTo = (page) => (event) => {
-  event.preventDefault();
-  location.hash = link(page, Object.fromEntries(new FormData(event.target)));
-  reload();
-};
-
 function byId() {
   const props = { name: "id", placeholder: "Open a job by its id", "aria-label": "Open a job by its id", required: true, maxlength: 255 };
   return h("form.search", { onsubmit: goTo("job") }, icon("next"), h("input", props));
 }
 
 function form(live, parameters) {
-  const labelled = (label, control) => h("label", h("span.muted", label), control);
-  const field = (name, placeholder, props) =>
-    labelled(capital(name), h("input.field", { name, placeholder, value: parameters[name] ?? "", maxlength: 255, autocapitalize: "off", spellcheck: "false", ...props }));
+  const field = (name, placeholder, props) => labelled(capital(name), textField(name, parameters[name], placeholder, props));
   const states = Object.keys(TONES).map((state) => h("option", { value: state }, capital(state)));
   return h(
     "form.card.filters",

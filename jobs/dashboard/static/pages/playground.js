@@ -4,7 +4,7 @@ import { h } from "../dom.js";
 import { backlog, count, plural, rate, sum } from "../format.js";
 import { icon } from "../icons.js";
 import { connect, picture } from "../picture.js";
-import { redraw } from "../route.js";
+import { link, redraw } from "../route.js";
 import { PATTERNS, button, card, empty, finding, heading, notice, stat, unreadable } from "../widgets.js";
 
 let draft = null; // {plan, over}: what the controls say, until the plan that they were set `over` changes.
@@ -27,9 +27,16 @@ export default {
       playground.running && counters(playground, queues),
       h(".stack.tight.findings", { key: "findings" }, live.findings?.filter(({ code, queue }) => playground.queues.includes(queue) && REASONS.includes(code)).map(finding)),
       playground.running && queues.length ? picture(queues, workers) : card("Message flow", "", waiting(playground, live)),
+      settings.database && workflows(),
     ];
   },
 };
+
+function workflows() {
+  const start = async () => (await run("playground/workflows", {})) && (location.hash = link("workflows"));
+  const about = h("p.muted", "Three orders: one is shipped, one waits for your approval, and one fails and is refunded.");
+  return card("Workflows", "", h(".stack.tight.inset", about, h("", button("timeline", "Place three orders", start))));
+}
 
 function waiting({ running }, live) {
   if (live.stale || (running && !live.queues_known)) return unreadable("The flow", settings.broker);
