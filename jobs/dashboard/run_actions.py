@@ -52,7 +52,7 @@ def _unchanged(order: RunOrder) -> str:
     if (found := runs.show(order.id, count=1)) is None:
         raise Error(f"The run {order.id} is no longer there. Nothing was done.")
     state = found.run.state
-    if run_search.version(found.run) != order.version:
+    if run_search.version(found) != order.version:
         raise Error(
             f"The run {order.id} has changed since you saw it. Its state is {state}. Nothing was done."
         )

@@ -7,7 +7,7 @@ from jobs.core.runs import MOST_STEPS
 from jobs.core.text import shorten
 from jobs.dashboard.records import Row, json_text, plain, version_of
 from jobs.inspection import runs
-from jobs.inspection.runs import RunRecord, StepRecord
+from jobs.inspection.runs import RunDetails, RunRecord, StepRecord
 
 FILTERS = ("workflow", "state", "q")
 _FAILED = ("compensation_failed", "failed")
@@ -41,7 +41,7 @@ def one(id: str, page: int) -> Row:
     if page > (pages := max(-(-found.step_count // _PAGE), 1)):
         return one(id, pages)
     return plain(found) | {
-        "run": plain(found.run) | {"version": version(found.run)},
+        "run": plain(found.run) | {"version": version(found)},
         "arguments": json_text(found.arguments),
         "result": json_text(found.result),
         "steps": list(map(_step, found.steps)),
@@ -52,10 +52,11 @@ def one(id: str, page: int) -> Row:
     }
 
 
-def version(run: RunRecord) -> str:
-    """A step's end is no change. Another wait, or another failure, is one."""
+def version(found: RunDetails) -> str:
+    """A step's end is no change. Another wait, another failure, or the arrival of the awaited signal is one."""
+    run = found.run
     since = run.updated_at if run.state in ("waiting", *_FAILED) else None
-    return version_of([run.started_at, run.state, since])
+    return version_of([run.started_at, run.state, since, run.waits_for in found.signals])
 
 
 def _step(step: StepRecord) -> Row:

@@ -9,10 +9,11 @@ pytestmark = pytest.mark.parametrize("module_database_app", ["sqlite"], indirect
 
 
 def seen(board, id, state, but=None, **parameters):
-    """The run's page, once it shows this state in a version other than `but`."""
+    """The run's page, once it shows this state in a version other than `but`, with no signal on its way."""
 
     def shown(found):
-        return found["run"] and found["run"]["state"] == state and found["run"]["version"] != but and found
+        run = found["run"]
+        return run and run["state"] == state and run["version"] != but and not found["signals"] and found
 
     return board.wait("run", shown, id=id, **parameters)
 
@@ -54,6 +55,18 @@ def test_a_signal_is_checked_and_is_for_the_wait_that_was_seen(orders, runs_boar
     assert "has changed since you saw it" in act(runs_board, "signal", first, name="word", value="1")
     assert "Sent" in act(runs_board, "signal", second, name="word", value="2")
     assert run.result("30s") == [None, 2]
+
+
+def test_two_people_cannot_answer_one_wait_while_no_worker_runs(runs_board, module_database_app):
+    source = (
+        "import jobs\nask = jobs.workflow(name='ask', queue_name='asking')(lambda flow: flow.wait_for('yes'))"
+    )
+    module_database_app.write(source, "asking")
+    worker = module_database_app.worker(modules=["asking"])
+    page = seen(runs_board, module_database_app.load("asking").ask.start().id, "waiting")
+    worker.kill()
+    assert "Sent" in act(runs_board, "signal", page, name="yes")
+    assert "has changed since you saw it" in act(runs_board, "signal", page, name="yes")
 
 
 def test_an_old_page_neither_gives_up_a_compensation_nor_forces_a_retry(

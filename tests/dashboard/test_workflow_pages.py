@@ -12,10 +12,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.parametrize("module_database_app", [
 
 
 def bars(browser, step):
-    """The kind and the share of the axis of each part of a step's bar."""
+    """The kind and the start, from 0 to 1, of each part of a step's bar."""
     script = """
-        const share = e => e.getBoundingClientRect().width / e.parentNode.getBoundingClientRect().width;
-        return [...document.querySelectorAll(arguments[0])].map(e => [e.classList[1], share(e)]);
+        const start = e => e.offsetLeft / e.parentNode.offsetWidth;
+        return [...document.querySelectorAll(arguments[0])].map(e => [e.classList[1], start(e)]);
     """
     return browser.run(script, f"[data-step='{step}'] .phase")
 
@@ -37,7 +37,7 @@ def test_a_run_is_found_read_and_signalled_by_keyboard(orders, runs_board, brows
     browser.open(browser.driver.current_url)
     browser.find("summary", "Signal · times out in 3 days")
     assert [kind for kind, _ in bars(browser, 1)] == ["queued", "failed"] * 2 + ["queued", "running"]
-    assert sum(share for _, share in bars(browser, 1)) > 0.1  # Beside three days.
+    assert dict(bars(browser, 3))["waiting"] > 0.01  # The charge keeps its room beside three days.
     browser.find("summary", "charge").send_keys(Keys.ENTER)
     browser.find("details[open] pre", str(big))
     assert "secret" not in browser.find("main").text

@@ -22,8 +22,7 @@ const MOST_LABELS = 4;
 const isWait = ({ kind }) => kind === "sleep" || kind === "signal";
 const length = ({ from, to }) => to - from;
 
-/** `chosen` is the position of a step to show open. */
-export function timeline({ run, steps, now }, chosen) {
+export function timeline({ run, steps, now }) {
   const rows = steps.map((step) => ({ step, phases: phasesOf(step, now) }));
   const all = rows.flatMap(({ phases }) => phases);
   const work = rows.flatMap(({ step, phases }) => (step.kind === "child" ? [] : phases)).filter(({ kind }) => kind === "running" || kind === "failed");
@@ -43,7 +42,7 @@ export function timeline({ run, steps, now }, chosen) {
       rows.map(({ step, phases }) =>
         h(
           "details.step",
-          { key: step.position, "data-step": step.position, open: step.position === chosen },
+          { key: step.position, "data-step": step.position },
           h("summary.columns", title(step, now), bar(step, phases, place), outcome(step, phases, run)),
           story(step, phases),
         ),

@@ -3,7 +3,7 @@ import { lookUp, whenRead } from "../database.js";
 import { ask } from "../dialogs.js";
 import { h } from "../dom.js";
 import { count, duration, moment, plural } from "../format.js";
-import { choose, link } from "../route.js";
+import { choose, link, reload } from "../route.js";
 import { timeline } from "../timeline.js";
 import { button, card, empty, fact, heading, labelled, notice, pager, part, queueLink, textField } from "../widgets.js";
 import { runBadge, runLink, waitOf } from "./workflows.js";
@@ -21,27 +21,32 @@ export default {
   needs: settings.database,
   subject: ({ id }) => id,
   load: ({ id, page }) => lookUp("run", { id, page }),
-  draw: (live, { id = "", step }, answer) => {
+  draw: (live, { id = "" }, answer) => {
     const run = answer?.found?.run;
     const missing = () => h(".card", empty("search", "There is no such run", "It may not have started yet, or be past its retention."));
     return [
       heading([run?.workflow ?? "Run", run && runBadge(run)], h("code.whole", id), run && !settings.read_only && buttons(answer.found)),
-      whenRead(live, "This run", answer, (found) => (run ? [trouble(found), details(found), run.workflow && record(found, Number(step))] : missing())),
+      whenRead(live, "This run", answer, (found) => (run ? [trouble(found), details(found), run.workflow && record(found)] : missing())),
     ];
   },
   drawn(_, { step }) {
     const row = step && document.querySelector(`[data-step="${Number(step)}"] summary`);
-    if (row && row !== sought) row.focus({ preventScroll: true }), row.scrollIntoView({ block: "center" });
+    if (row && row !== sought) {
+      row.parentNode.open = true;
+      row.focus({ preventScroll: true });
+      row.scrollIntoView({ block: "center" });
+    }
     sought = row;
   },
 };
 
 const placeOf = (step, { page_size }) => ({ page: Math.ceil(step / page_size), step });
+const seekAgain = () => ((sought = null), reload()); // The address may name that step already.
 
 function trouble(found) {
   const { run, last_failed } = found;
   if (!run.error && !ADVICE[run.state]) return null;
-  const failed = last_failed && [" ", h("a", { href: link("run", { id: run.id, ...placeOf(last_failed, found) }) }, `Go to step ${count(last_failed)}`)];
+  const failed = last_failed && [" ", h("a", { href: link("run", { id: run.id, ...placeOf(last_failed, found) }), onclick: seekAgain }, `Go to step ${count(last_failed)}`)];
   return h("", { key: "trouble" }, notice(run.state === "stopped" ? "warn" : "bad", run.error, h("small", ADVICE[run.state], failed)));
 }
 
@@ -61,19 +66,20 @@ function details({ run, signals, arguments: given, result, now }) {
   return card("Details", "", h(".stack.inset", facts, values));
 }
 
-function record(found, chosen) {
+function record(found) {
   const { steps, step_count, pages } = found;
   if (!steps.length) return card("Timeline", "", h("p.muted.footnote", "No step is on record."));
   const onsubmit = (event) => {
     event.preventDefault();
     choose(placeOf(event.target.elements.step.valueAsNumber, found));
+    seekAgain();
   };
   const box = { name: "step", type: "number", min: 1, max: step_count, required: true, placeholder: "Step", "aria-label": "Go to a step by its number" };
   const jump = h("form.buttons.jump", { onsubmit }, h("input.field", box), h("button.button", "Go"));
   const last = h("button.button", { onclick: () => choose({ page: pages }), "aria-disabled": found.page === pages }, "Last");
   const range = pages > 1 ? `Steps ${count(steps[0].position)} to ${count(steps.at(-1).position)} of ${count(step_count)}` : plural(step_count, "step");
   const turning = pages > 1 && h(".turning", { key: "turning" }, jump, h(".buttons", pager(found, "Previous", "Next"), last));
-  return card("Timeline", `${range} · Times are in your own time zone`, turning, timeline(found, chosen));
+  return card("Timeline", `${range} · Times are in your own time zone`, turning, timeline(found));
 }
 
 function buttons(found) {
