@@ -61,9 +61,8 @@ class Steps(Middleware):
         """A failed attempt is noted before its retry is published, which another worker may start at once."""
         if any(send.message.message_id == job.id for send in job.follow_ups):  # By the application's Retries.
             job.state[OPTION] = "unended"
-        if (isinstance(outcome, Again) or job.state.get(OPTION) == "unended") and (
-            mark := mark_of(job.message)
-        ):
+        again = isinstance(outcome, Again) or (isinstance(outcome, Defer) and job.started)
+        if (again or job.state.get(OPTION) == "unended") and (mark := mark_of(job.message)):
             self._record(Ending(mark, "queued", error=stored_error(job.error_text(outcome))), wait=True)
         return outcome
 

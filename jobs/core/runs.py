@@ -53,8 +53,11 @@ class Run(msgspec.Struct, gc=False):
     wake_at: float | None = None  # When a worker is next to look at it: for a timer, or to send again.
     expires_at: float | None = None
     epoch: int = 0  # Rises when its record is cut, so that no worker trusts a copy from before.
+    generation: int = 0  # How often it has continued as new.
     open_steps: int = 0
+    length: int = 0  # Of its record, in entries.
     size: int = 0
+    spares: int = 0  # Done steps that a retry has cut from its record. Their positions are negative.
     patches: str = "[]"
     waits_for: str | None = None  # A signal's name.
     ends_as: str | None = None  # Once it has failed or been cancelled.
@@ -96,6 +99,7 @@ class Mark(msgspec.Struct, frozen=True):
     job_id: str
     copy: str | None = None
     has_result: bool = True  # Nobody reads a compensation's.
+    generation: int = 0
 
 
 class Ending(msgspec.Struct, frozen=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -23,6 +24,7 @@ _LIGHT = [*steps.c[_NAMES[:-1]], sa.case((steps.c.position == 0, steps.c.body))]
 _MARK = {"run": BigInteger, "position": Integer, "job_id": Text, "copy": Text}
 _IS_OPEN = sa.or_(*(steps.c.state == state for state in OPEN))
 UNCLAIMED = (steps.c.state == "queued") & steps.c.copy.is_(None)
+SPARE = steps.c.position < 0
 
 
 def _marked(row: Any) -> Any:
@@ -38,7 +40,7 @@ def _ending(row: Any, _: Any) -> Any:
     return (
         _marked(row)
         .values(state=row.state, result=row.result, reason=row.reason, error=row.error)
-        .values(ended_at=sa.case((row.state != "queued", NOW)))
+        .values(ended_at=sa.case((row.state != "queued", NOW)), copy=sa.func.coalesce(steps.c.copy, row.copy))
         .values(failures=sa.case((noted, steps.c.failures + times), else_=steps.c.failures))
         .values(body=sa.case((row.state != "done", steps.c.body)))
         .returning(*steps.c["run", "position", "state"])
@@ -119,7 +121,7 @@ def end(connection: sa.Connection, locked: Mapping[int, Run], endings: Sequence[
     for each in sorted(endings, key=lambda each: each.state == "queued"):  # A final end comes first.
         if (place := (each.mark.run, each.mark.position)) in kept and kept[place].mark == each.mark:
             continue
-        if each.mark.run in locked:
+        if each.mark.run in locked and each.mark.generation == locked[each.mark.run].generation:
             sizes[each.mark.run] += len(each.result or "")
             if each.result and sizes[each.mark.run] > MOST_BYTES:
                 why = f"Its result takes the run's record past the limit of {MOST_BYTES // 2**20} MiB."
@@ -147,10 +149,7 @@ def add_results(connection: sa.Connection, results: Sequence[tuple[int, str]]) -
 
 def result(database: Database, run: Run) -> str:
     with database.transaction(write=False) as connection:
-        return (
-            connection.scalar(sa.select(steps.c.result).where(steps.c.run == run.number, between(0)))
-            or "null"
-        )
+        return connection.scalar(sa.select(steps.c.result).where(_of(run), between(0))) or "null"
 
 
 def tails(connection: sa.Connection, firsts: Mapping[int, int]) -> dict[int, list[Step]]:
@@ -182,12 +181,16 @@ def records(database: Database, chosen: Sequence[Run]) -> list[tuple[Run, list[S
 
 def read(connection: sa.Connection, run: Run, which: Any, count: int | None = None) -> list[Step]:
     """Some of a run's steps with their jobs, last first."""
-    query = sa.select(*_FIELDS).where(steps.c.run == run.number, which).order_by(steps.c.position.desc())
+    query = sa.select(*_FIELDS).where(_of(run), which).order_by(steps.c.position.desc())
     return [Step(*row) for row in connection.execute(query.limit(count))]
 
 
 def having(*states: str, kind: str | None = None) -> Any:
     return steps.c.state.in_(states) & (sa.true() if kind is None else steps.c.kind == kind)
+
+
+def at(positions: Sequence[int]) -> Any:
+    return steps.c.position.in_(positions)
 
 
 def between(first: int, last: int | None = None) -> Any:
@@ -196,24 +199,56 @@ def between(first: int, last: int | None = None) -> Any:
 
 def page(connection: sa.Connection, run: Run, first: int, count: int) -> list[tuple[Step, Attempts]]:
     query = sa.select(*_LIGHT, *steps.c["attempts", "started_at", "failures"])
-    query = query.where(steps.c.run == run.number, steps.c.position.between(first, first + count - 1))
+    query = query.where(_of(run), steps.c.position.between(first, first + count - 1))
     rows = connection.execute(query.order_by(steps.c.position))
     return [(Step(*row[:-3]), Attempts(*row[-3:])) for row in rows]
 
 
 def last_position(connection: sa.Connection, run: Run) -> int:
-    return connection.scalar(sa.select(sa.func.max(steps.c.position)).where(steps.c.run == run.number)) or 0
+    return connection.scalar(sa.select(sa.func.max(steps.c.position)).where(_of(run))) or 0
 
 
 def change(connection: sa.Connection, run: Run, which: Any, **values: object) -> int:
     """Say how many steps were changed."""
-    return connection.execute(steps.update().where(steps.c.run == run.number, which).values(values)).rowcount
+    return connection.execute(steps.update().where(_of(run), which).values(values)).rowcount
+
+
+def requeue(connection: sa.Connection, run: Run, which: Any, state: str) -> int:
+    """Give failed steps another try. A job id that was cancelled stays so, and is replaced."""
+    cancelled = (steps.c.reason == "cancelled") & (steps.c.kind != "child")
+    job_id = sa.case((cancelled, steps.c.job_id + "+"), else_=steps.c.job_id)
+    afresh = dict.fromkeys(("copy", "ended_at", "reason", "error"))
+    return change(connection, run, which & having("failed"), state=state, job_id=job_id, **afresh)
+
+
+def cancel_unbegun(connection: sa.Connection, run: Run, now: float) -> None:
+    """End its wait, and the steps that are not running. A child that may exist is left to be cancelled."""
+    cancel = partial(change, connection, run, state="cancelled", ended_at=now)
+    cancel(having("waiting"))
+    run.open_steps -= cancel(having("queued") & ((steps.c.kind != "child") | (steps.c.attempts == 0)))
 
 
 def cut(connection: sa.Connection, run: Run, last: int) -> None:
-    """Forget the steps after this position."""
-    connection.execute(steps.delete().where(steps.c.run == run.number, steps.c.position > last))
+    """End the record at this position. Later steps whose jobs are done become spares, and the rest are forgotten."""
+    later, lowest = steps.c.position > last, sa.select(sa.func.min(steps.c.position)).where(_of(run))
+    below = connection.execute(lowest).scalar_one() + last - steps.c.position
+    run.spares += change(
+        connection, run, later & having("done") & steps.c.job_id.is_not(None), position=below
+    )
+    remove(connection, run, later)
     run.epoch += 1
+
+
+def begin_again(connection: sa.Connection, run: Run, body: bytes, now: float) -> None:
+    """Leave nothing but a new start."""
+    remove(connection, run, steps.c.position != 0)
+    change(connection, run, between(0), body=body, created_at=now)
+    run.epoch, run.generation = run.epoch + 1, run.generation + 1
+    run.length, run.size, run.spares, run.patches = 0, 0, 0, "[]"
+
+
+def remove(connection: sa.Connection, run: Run, which: Any) -> None:
+    connection.execute(steps.delete().where(_of(run), which))
 
 
 def add_signal(connection: sa.Connection, run: Run, name: str, value: str) -> None:
@@ -233,6 +268,10 @@ def take_signal(connection: sa.Connection, run: Run, name: str, deadline: float 
 def waiting_signals(connection: sa.Connection, run: Run) -> list[str]:
     """Their names, oldest first."""
     return list(connection.scalars(_signals(run).with_only_columns(signals.c.name)))
+
+
+def _of(run: Run) -> Any:
+    return steps.c.run == run.number
 
 
 def _signals(run: Run) -> sa.Select[Any]:

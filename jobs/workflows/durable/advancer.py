@@ -141,6 +141,7 @@ class Advancer:
         except (ConfigError, DatabaseUnavailable):
             raise
         except Exception:
+            log.exception("Some runs could not be advanced together, and are tried one by one.")
             steps.record(self._broker.database, endings)
         for number, run in locked.items():
             try:
@@ -190,6 +191,7 @@ class Advancer:
                 self.hand_over(each.report).add_done_callback(partial(_if_done, confirm))
             elif each.children:
                 self._later(0, partial(self._cancel, each, confirm))
+                self._send(each, _nothing)
             else:
                 self._send(each, confirm)
 
@@ -203,7 +205,15 @@ class Advancer:
         sends: list[tuple[Mark, Send]] = []
         refusals: list[Ending] = []
         for step in follow_up.jobs:
-            mark = Mark(run.number, run.id, step.position, step.job_id or "", copy, step.kind != "undo")
+            mark = Mark(
+                run.number,
+                run.id,
+                step.position,
+                step.job_id or "",
+                copy,
+                step.kind != "undo",
+                run.generation,
+            )
             try:
                 sends += [(mark, send) for send in _sends_of(broker, step, mark)]
             except OUTAGES as error:
@@ -229,7 +239,9 @@ def _sends_of(broker: Broker, step: Step, mark: Mark) -> list[Send]:
     """For max_age, a step is as old as its sending."""
     message = envelope.decode(bytes(step.body or b""))
     message.options[OPTION] = msgspec.to_builtins(mark)
-    message = dataclasses.replace(message, message_timestamp=int(broker.clock() * 1000))
+    message = dataclasses.replace(
+        message, message_id=mark.job_id, message_timestamp=int(broker.clock() * 1000)
+    )
     try:
         with capture() as sends:
             broker.enqueue(message, delay=message.options.pop("delay", None))

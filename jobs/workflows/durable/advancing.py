@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ from jobs.workflows.durable.starting import Starter
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
+_MOST_ENTRIES, _MOST_BYTES = 20_000, 16 * 2**20  # Of the records that one transaction reads, past its first.
 _LONGEST_REST = 3600.0  # Of a stopped run. A worker that starts tries it at once.
 
 
@@ -48,8 +50,8 @@ class Advance:
     _results: list[tuple[int, str]] = field(default_factory=list)
 
     def all(self, due: Sequence[Run]) -> None:
-        """Those that the replayer has no time for stay due."""
-        to_replay = [run for run in due if self._needs_its_function(run)]
+        """Those that there is no room or time for stay due."""
+        to_replay = [*_within_budget([run for run in due if self._needs_its_function(run)])]
         known = {run.number: self.kept.take(run) for run in to_replay}
         tails = steps.tails(self.connection, {number: len(entries) for number, entries in known.items()})
         cursors = []
@@ -57,7 +59,7 @@ class Advance:
             entries = [*known[run.number], *map(Entry, tails[run.number])]
             if entries[-1].step.state != "waiting" or self._is_over(run, entries[-1].step):
                 cursors.append(Cursor(self.broker, run, entries, self.now))
-                self.on_commit.append(partial(self.kept.keep, run, run.epoch, entries))
+            self.on_commit.append(partial(self.kept.keep, run, run.epoch, entries))
         for cursor, verdict in zip(cursors, self.replayer(cursors) if cursors else (), strict=False):
             self._apply(cursor, verdict)
         self._write_new()
@@ -70,7 +72,7 @@ class Advance:
             return self._cancel_steps(run)
         elif run.open_steps:
             self._follow(FollowUp(run, steps.read(self.connection, run, steps.UNCLAIMED)[::-1]))
-        elif run.ends_as is not None:
+        elif run.state != "stopped" and run.ends_as is not None:
             self._compensate(run)
         else:
             return True
@@ -78,12 +80,10 @@ class Advance:
 
     def _cancel_steps(self, run: Run) -> bool:
         """A step that has begun is waited for, so that it can be undone. True if none is left."""
-        change = partial(steps.change, self.connection, run, state="cancelled", ended_at=self.now)
-        children = steps.read(self.connection, run, steps.having(*OPEN, kind="child"))
-        change(steps.having("waiting"))
-        run.open_steps -= change(steps.having("queued"))
-        if children or run.open_steps:
-            self._follow(FollowUp(run, children=children))
+        steps.cancel_unbegun(self.connection, run, self.now)
+        if run.open_steps:
+            children = steps.read(self.connection, run, steps.having(*OPEN, kind="child"))
+            self._follow(FollowUp(run, steps.read(self.connection, run, steps.UNCLAIMED), children))
         return not run.open_steps
 
     def _is_over(self, run: Run, wait: Step) -> bool:
@@ -107,20 +107,11 @@ class Advance:
 
     def _apply(self, cursor: Cursor, verdict: Verdict) -> None:
         run = cursor.run
-        if isinstance(verdict, Stopped) and run.state != "cancelling":
+        if isinstance(verdict, Stopped):
             self._stop(run, verdict)
             return
-        if isinstance(
-            verdict, Stopped
-        ):  # Cancelling is an operator's way out, so what is on record is undone.
-            run.error = stored_error(verdict.why)
-        else:
-            self._new += [(run, step) for step in cursor.new]
-            run.size, run.error, run.crashes = cursor.size, None, 0
-            run.patches = msgspec.json.encode(
-                [name for name, taken in cursor.patches.items() if taken]
-            ).decode()
-        if run.state == "cancelling":
+        self._note(cursor)
+        if run.ends_as is not None:  # It was cancelled.
             self._compensate(run)
         elif isinstance(verdict, Raised):
             self._fail(run, verdict)
@@ -128,19 +119,33 @@ class Advance:
             self._results.append((run.number, verdict.result))
             self._end(run, "done", verdict.result)
         elif isinstance(verdict, Continues):
-            self._write_new()
-            steps.cut(self.connection, run, 0)
-            body = envelope.encode(verdict.message)
-            steps.change(self.connection, run, steps.between(0), body=body, created_at=self.now)
-            run.size, run.patches = 0, "[]"
+            self._write_new(run)
+            steps.begin_again(self.connection, run, envelope.encode(verdict.message), self.now)
             run.become("running", self.now, self.now)
         elif cursor.new[-1].state == "waiting":
+            self._write_new(run)
             self._is_over(run, cursor.new[-1])
-        else:
-            self._send(run, "running", [step for step in cursor.new if step.state == "queued"])
+        elif jobs := [step for step in cursor.new if step.state == "queued"]:
+            self._send(run, "running", jobs)
+        else:  # Spares have answered the call.
+            run.become("running", self.now, self.now)
+
+    def _note(self, cursor: Cursor) -> None:
+        """Keep what a whole replay has added."""
+        run = cursor.run
+        if run.spares:
+            _answer_from_spares(self.connection, run, cursor.new)
+        self._new += [(run, step) for step in cursor.new]
+        run.length, run.size, run.error, run.crashes = cursor.position, cursor.size, None, 0
+        run.patches = msgspec.json.encode([name for name, taken in cursor.patches.items() if taken]).decode()
 
     def _stop(self, run: Run, verdict: Stopped) -> None:
         """It is tried again ever less often. During a deploy, another worker has the code that fits."""
+        if (
+            run.state == "cancelling" and run.error is not None
+        ):  # To cancel a stopped run is to give its code up.
+            self._compensate(run)
+            return
         if run.state != "stopped" or encryption.readable(run.error or "") != verdict.why:
             self._log(run, "has stopped, and goes on once its code fits. %s", verdict.why)
         since = run.updated_at if run.state == "stopped" else self.now
@@ -203,3 +208,31 @@ class Advance:
 
     def _log(self, run: Run, text: str, detail: str) -> None:
         self.on_commit.append(partial(log.error, f"The run %r of %s {text}", run.id, run.workflow, detail))
+
+
+def _within_budget(due: Sequence[Run]) -> Iterator[Run]:
+    """A transaction must end within seconds, however long the records are that come due together."""
+    entries = size = 0
+    for run in due:
+        yield run
+        entries, size = entries + run.length, size + run.size
+        if entries > _MOST_ENTRIES or size > _MOST_BYTES:
+            return
+
+
+def _answer_from_spares(connection: Connection, run: Run, new: Sequence[Step]) -> None:
+    """After a retry, a call that was done before it is not made again."""
+
+    def call(step: Step) -> tuple[str, str, bytes]:
+        return step.kind, step.name, msgspec.json.encode(Entry(step).arguments, order="sorted")
+
+    spares, used = defaultdict(list), []
+    for spare in reversed(steps.read(connection, run, steps.SPARE)):
+        spares[call(spare)].append(spare)
+    for step in new:
+        if equal := spares.get(call(step)):
+            used.append((spare := equal.pop()).position)
+            step.state, step.result, step.job_id, step.body = "done", spare.result, spare.job_id, None
+            step.created_at, step.ended_at = spare.created_at, spare.ended_at
+    steps.remove(connection, run, steps.at(used))
+    run.spares -= len(used)

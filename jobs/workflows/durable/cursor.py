@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import msgspec
 from dramatiq import Actor, Message
 
 from jobs.app.broker import Broker
+from jobs.core import encryption
 from jobs.core.errors import InvalidJob
-from jobs.core.runs import MOST_BYTES, MOST_STEPS, Run, Step
+from jobs.core.runs import MOST_BYTES, MOST_STEPS, Run, Step, stored_error
 from jobs.workflows.durable.record import Entry
 
 _WORDS = {
@@ -21,6 +22,7 @@ _WORDS = {
     "signal": "a wait for {!r}",
     "value": "flow.{}()",
 }
+_REFUSAL = "refusal"
 _ADVICE = "Let a step do more work, use child workflows, or call flow.continue_as_new()."
 
 
@@ -57,6 +59,9 @@ class Cursor:
             return None
         entry = self.entries[self.position]
         step = entry.step
+        if step.kind == "value" and step.name == _REFUSAL:
+            self.position += 1
+            raise self.failure(InvalidJob(encryption.readable(step.error or "")))
         if step.kind != kind or (step.name != name and not self._is_alias(step, name)):
             self.misfit(f"the code has {_WORDS[kind].format(name)}")
         self.position += 1
@@ -81,19 +86,16 @@ class Cursor:
         except (InvalidJob, ValueError) as error:
             self.misfit(str(error), entry)
 
-    def add(self, new: Sequence[Step]) -> None:
-        """Add all of them or none. A run that is being cancelled may only note how to undo what it has done."""
-        if self.run.state == "cancelling" and any(step.kind not in ("undo", "value") for step in new):
-            self.halt(Halt())
-        size = self.size + sum(len(step.arguments or "") for step in new)
-        if self.position + len(new) > MOST_STEPS + 1:
-            raise InvalidJob(f"The run would pass the limit of {MOST_STEPS:,} steps. {_ADVICE}")
-        if size > MOST_BYTES:
-            raise InvalidJob(f"The run's record would pass the limit of {MOST_BYTES // 2**20} MiB. {_ADVICE}")
-        for step in new:
-            step.position, self.position = self.position, self.position + 1
-        self.new += new
-        self.size = size
+    def add(self, make: Callable[[], Sequence[Step]]) -> None:
+        """Add a call's steps, or else its refusal, which the function may catch and so must meet in each replay."""
+        try:
+            self._append(self._allowed(make()))
+        except InvalidJob as error:
+            refusal = Step(0, "value", _REFUSAL, "failed", self.now, ended_at=self.now, reason="rejected")
+            refusal.error = stored_error(str(error))
+            self._append([refusal])
+            self.failure(error)
+            raise
 
     def failure(self, error: Exception, count: int = 1) -> Exception:
         """Note that the last `count` entries gave this error, so that a retry knows where to begin."""
@@ -111,6 +113,22 @@ class Cursor:
         step = (entry or self.entries[self.position]).step
         what = _WORDS[step.kind].format(step.name)
         return f"At step {step.position:,} the record has {what}, but {why.removesuffix('.')}."
+
+    def _allowed(self, new: Sequence[Step]) -> Sequence[Step]:
+        """A run that is being cancelled may only note how to undo what it has done."""
+        if self.run.ends_as is not None and any(step.kind not in ("undo", "value") for step in new):
+            self.halt(Halt())
+        if self.position + len(new) > MOST_STEPS + 1:
+            raise InvalidJob(f"The run would pass the limit of {MOST_STEPS:,} steps. {_ADVICE}")
+        if self.size + sum(len(step.arguments or "") for step in new) > MOST_BYTES:
+            raise InvalidJob(f"The run's record would pass the limit of {MOST_BYTES // 2**20} MiB. {_ADVICE}")
+        return new
+
+    def _append(self, new: Sequence[Step]) -> None:
+        for step in new:
+            step.position, self.position = self.position, self.position + 1
+            self.size += len(step.arguments or "")
+        self.new += new
 
     def _is_alias(self, step: Step, name: str) -> bool:
         actor = self.broker.actor_named(step.name) if step.job_id else None

@@ -39,6 +39,8 @@ class Flow:
 
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
+        self._began = int(cursor.broker.clock() * 1000)
+        self._ids: set[str] = set()
 
     @property
     def id(self) -> str:
@@ -55,7 +57,7 @@ class Flow:
         cursor, actor = self._cursor, _actor_of(step, "run")
         entry = cursor.next_job(_kind_of(actor), actor.actor_name, actor, by_name(actor, args, kwargs))
         if entry is None:
-            cursor.add([self._step(_kind_of(actor), step.message(*args, **kwargs))])
+            cursor.add(lambda: [self._step(_kind_of(actor), step.message(*args, **kwargs))])
         if entry is None or entry.step.state in OPEN:
             cursor.halt(Halt())
         if entry.step.state != "done":
@@ -69,17 +71,16 @@ class Flow:
     def all(self, steps: Iterable[Message[R]], *, return_exceptions: bool) -> list[R | StepFailed]: ...
     def all(self, steps: Iterable[Message[R]], *, return_exceptions: bool = False) -> Any:
         """Run `actor.message(...)`s at once. When all have ended, give their results or raise the first failure."""
-        cursor, entries, new, ids = self._cursor, [], [], set()
+        cursor, entries, new = self._cursor, [], []
         for message in _messages(steps):
             actor = cursor.broker.actor_named(message.actor_name)
             given = by_name(actor, message.args, message.kwargs)
             if entry := cursor.next_job(_kind_of(actor), message.actor_name, actor, given):
                 entries.append((entry, actor))
             else:
-                fresh = message.copy(message_id=envelope.new_id()) if message.message_id in ids else message
-                new.append(self._step(_kind_of(actor), fresh))
-                ids.add(message.message_id)
-        cursor.add(new)
+                new.append((_kind_of(actor), message))
+        if new:
+            cursor.add(lambda: [self._step(kind, self._unshared(kind, message)) for kind, message in new])
         if new or any(entry.step.state in OPEN for entry, _ in entries):
             cursor.halt(Halt())
         results = [
@@ -88,17 +89,16 @@ class Flow:
             else cursor.failure(_failure(entry), len(entries))
             for entry, actor in entries
         ]
-        for failure in (
-            () if return_exceptions else (each for each in results if isinstance(each, StepFailed))
-        ):
-            raise failure
+        failures = [each for each in results if isinstance(each, StepFailed)]
+        if failures and not return_exceptions:
+            raise failures[0]
         return results
 
     def undo_with(self, step: Runnable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Have this run if the run fails or is cancelled. Compensations run one by one, last first."""
         cursor, actor = self._cursor, _actor_of(step, "undo_with")
         if cursor.next_job("undo", actor.actor_name, actor, by_name(actor, args, kwargs)) is None:
-            cursor.add([self._step("undo", step.message(*args, **kwargs))])
+            cursor.add(lambda: [self._step("undo", step.message(*args, **kwargs))])
 
     def sleep(self, until: timedelta | str | datetime) -> None:
         """Wait for a duration, or until a moment."""
@@ -132,9 +132,18 @@ class Flow:
         cursor = self._cursor
         starter = cursor.broker.actor_named(cursor.run.workflow)
         assert isinstance(starter, Starter)
+        successor = starter.checked(args, kwargs, dict(cursor.inherited))
         if cursor.replaying:
             cursor.misfit("the code continues as a new run")
-        cursor.halt(Halt(successor=starter.checked(args, kwargs, dict(cursor.inherited))))
+        cursor.halt(Halt(successor=successor))
+
+    def _unshared(self, kind: str, message: Message[Any]) -> Message[Any]:
+        """A message that is given twice, or was made for all runs, needs an id of its own for each step."""
+        shared = message.message_id in self._ids or (
+            kind == "step" and message.message_timestamp < self._began
+        )
+        self._ids.add(message.message_id)
+        return message.copy(message_id=envelope.new_id()) if shared else message
 
     def _step(self, kind: str, message: Message[Any]) -> Step:
         cursor = self._cursor
@@ -152,8 +161,9 @@ class Flow:
     def _wait(self, kind: str, name: str, until: object) -> Entry:
         cursor = self._cursor
         if (entry := cursor.next(kind, name)) is None:
-            due = None if kind == "signal" and until is None else _moment(until, cursor.now, kind)
-            cursor.add([Step(0, kind, name, "waiting", cursor.now, due_at=due)])
+            cursor.add(
+                lambda: [Step(0, kind, name, "waiting", cursor.now, due_at=_moment(until, cursor.now, kind))]
+            )
         if entry is None or entry.step.state in ("waiting", "cancelled"):
             cursor.halt(Halt())
         return entry
@@ -164,9 +174,8 @@ class Flow:
             recorded: R = cursor.result(entry)
             return recorded
         value = make()
-        cursor.add(
-            [Step(0, "value", name, "done", cursor.now, ended_at=cursor.now, result=encode_result(value))]
-        )
+        step = Step(0, "value", name, "done", cursor.now, ended_at=cursor.now, result=encode_result(value))
+        cursor.add(lambda: [step])
         return value
 
 
@@ -189,7 +198,11 @@ def _messages(steps: object) -> list[Message[Any]]:
     return found
 
 
-def _moment(until: object, now: float, kind: str) -> float:
+def _moment(until: object, now: float, kind: str) -> float | None:
+    if until is None and kind == "signal":
+        return None
+    if isinstance(until, timedelta) and until < timedelta():  # What is left of a time that has passed.
+        return now
     name = "sleep" if kind == "sleep" else "timeout"
     if not isinstance(until, datetime):
         return round(now + parse_duration(until, name, InvalidJob).total_seconds(), 6)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -16,8 +15,6 @@ from jobs.database.engine import Database
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
-
-_AFRESH = {"copy": None, "ended_at": None, "reason": None, "error": None}
 
 
 def signal(database: Database, id: str, name: str, value: str) -> None:
@@ -31,6 +28,8 @@ def signal(database: Database, id: str, name: str, value: str) -> None:
         steps.add_signal(connection, run, name, value)
         if run.waits_for == name:
             run.wake_at = min(now, run.wake_at or now)
+        elif run.state == "pending":
+            run.expires_at = now + runs.PENDING_FOR
     if run.state == "pending":
         log.warning(
             "No run has the id %r yet. The signal %r is kept for one that starts within 7 days.", id, name
@@ -40,41 +39,41 @@ def signal(database: Database, id: str, name: str, value: str) -> None:
 def cancel(database: Database, id: str) -> bool:
     with _locked(database, id) as (connection, run, now):
         if run.state != "compensation_failed":
-            return _cancel(run, now)
+            return _cancel(connection, run, now)
         steps.change(connection, run, steps.having("failed", kind="undo"), state="cancelled")
         run.become("compensating", now, now)
         return True
 
 
 def cancel_children(database: Database, parent: Run, children: Sequence[Step]) -> bool:
-    """False if one of them is being started just now."""
+    """False if one of them may yet be started."""
     found = True
     for child in children:
         with database.transaction() as connection:
             run = runs.lock_named(connection, database, child.job_id or "")
-            if run is not None and _is_child(run, parent.number, child.position):
-                _cancel(run, runs.now(connection))
+            if run is not None and _is_child(run, (parent.number, parent.generation, child.position)):
+                _cancel(connection, run, runs.now(connection))
                 runs.save(connection, [run])
-            elif child.state == "running":
-                found = False
+            found &= run is not None and child.state == "running"
     return found
 
 
 def retry(database: Database, id: str, *, force: bool) -> None:
     with _locked(database, id) as (connection, run, now):
-        change = partial(steps.change, connection, run)
         if run.state == "failed":
             if not force and _was_compensated(connection, run):
                 raise Error(
                     f"The run {id!r} has been compensated, so it would go on from steps that were undone. "
                     "Start a new run, or retry it with force."
                 )
-            _revive(connection, run, now)
+            _revive(connection, database, run, now, force=force)
         elif run.state == "compensation_failed":
-            change(steps.having("failed", kind="undo"), state="ready", **_AFRESH)
+            steps.requeue(connection, run, steps.having("failed", kind="undo"), "ready")
             run.become("compensating", now, now)
         elif run.state == "stopped" or run.open_steps:  # A purge may have deleted the jobs of its steps.
-            change(steps.having(*(OPEN if force else ["queued"])), state="queued", copy=None)
+            steps.change(
+                connection, run, steps.having(*(OPEN if force else ["queued"])), state="queued", copy=None
+            )
             run.wake_at, run.crashes = now, 0
         else:
             raise Error(f"The run {id!r} is {run.state}, so there is nothing to retry.")
@@ -83,11 +82,11 @@ def retry(database: Database, id: str, *, force: bool) -> None:
 def adopt(database: Database, id: str, parent: Mark) -> bool:
     """A child's start has come again, as after its parent's retry. False if the id is another run's."""
     with _locked(database, id) as (connection, run, now):
-        if not _is_child(run, parent.run, parent.position):
+        if not _is_child(run, _place(parent)):
             return False
         before, run.parent = run.parent, msgspec.json.encode(parent).decode()
         if run.state == "failed" and before != run.parent and not _was_compensated(connection, run):
-            _revive(connection, run, now)
+            _revive(connection, database, run, now, force=False)
         elif run.state in ENDED:
             run.wake_at = now  # To report its end again.
         return True
@@ -105,28 +104,42 @@ def _locked(database: Database, id: str, *, reserve: bool = False) -> Iterator[t
         runs.save(connection, [run])
 
 
-def _cancel(run: Run, now: float) -> bool:
+def _cancel(connection: Connection, run: Run, now: float) -> bool:
     if active := run.state in ACTIVE:
+        steps.cancel_unbegun(connection, run, now)
         run.become("cancelling", now, now)
         run.ends_as = "cancelled"
     return active
 
 
-def _is_child(run: Run, parent: int, position: int) -> bool:
-    mark = None if run.parent is None else msgspec.json.decode(run.parent, type=Mark)
-    return mark is not None and (mark.run, mark.position) == (parent, position)
+def _place(mark: Mark) -> tuple[int, int, int]:
+    return mark.run, mark.generation, mark.position
+
+
+def _is_child(run: Run, place: tuple[int, int, int]) -> bool:
+    return run.parent is not None and _place(msgspec.json.decode(run.parent, type=Mark)) == place
 
 
 def _was_compensated(connection: Connection, run: Run) -> bool:
     return bool(steps.read(connection, run, steps.having("done", "cancelled", kind="undo"), 1))
 
 
-def _revive(connection: Connection, run: Run, now: float) -> None:
-    """The call that failed it is made again, and what the function did about that failure is forgotten."""
+def _revive(connection: Connection, database: Database, run: Run, now: float, *, force: bool) -> None:
+    """The call that failed it is made again. With `force`, its children go on even if they were compensated."""
     if run.failed_from is not None and run.failed_to is not None:
-        failed = steps.between(run.failed_from, run.failed_to) & steps.having("failed")
-        timed_out = steps.read(connection, run, failed, 1)[0].kind == "signal"
-        steps.cut(connection, run, run.failed_to - timed_out)
-        run.open_steps = steps.change(connection, run, failed, state="queued", **_AFRESH)
+        call = steps.between(run.failed_from, run.failed_to)
+        failed = steps.read(connection, run, call & steps.having("failed"))
+        has_jobs = failed[0].job_id is not None  # A timeout or a refusal is forgotten.
+        steps.cut(connection, run, run.failed_to if has_jobs else run.failed_to - 1)
+        run.open_steps = steps.requeue(connection, run, call, "queued")
+        for step in (each for each in failed if force and each.kind == "child"):
+            child = runs.lock_named(connection, database, step.job_id or "")
+            if (
+                child
+                and child.state == "failed"
+                and _is_child(child, (run.number, run.generation, step.position))
+            ):
+                _revive(connection, database, child, now, force=True)
+                runs.save(connection, [child])
     run.become("running", now, now)
     run.ends_as = run.error = run.expires_at = run.failed_from = run.failed_to = None

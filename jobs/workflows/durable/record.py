@@ -85,9 +85,10 @@ class KeptRecords:
         return entries if epoch == run.epoch else []
 
     def keep(self, run: Run, epoch: int, entries: list[Entry]) -> None:
-        """Call it only once they are committed, and all have ended."""
-        if run.state != "running" or len(entries) < _SHORTEST_KEPT:
+        """Call it only once they are committed, and all but a last wait have ended."""
+        if run.state not in ("running", "waiting") or len(entries) < _SHORTEST_KEPT:
             return
+        entries = entries[:-1] if entries[-1].step.state == "waiting" else entries
         size = run.size + len(entries) * _BYTES_OF_AN_ENTRY
         self._kept[run.number] = epoch, size, entries
         self._bytes += size

@@ -48,7 +48,7 @@ class Starter(Actor[..., Any]):
     def store(self, send: Send) -> None:
         """Make the run in the broker's place."""
         try:
-            self._create(send.message.message_id, send.outgoing.body, None)
+            self._create(send.message.message_id, send.outgoing.body, None, InvalidJob)
         except BaseException:
             self.broker.sender.finish(send, None, "failed")
             raise
@@ -59,7 +59,7 @@ class Starter(Actor[..., Any]):
             raise ConfigError(f"{self.actor_name} is a workflow. Start it with .start(...).")
         id, parent = check_name(job.id, "a run", Reject), mark_of(job.message)
         stored = None if parent is None else msgspec.json.encode(parent).decode()
-        made = self._create(id, envelope.encode(job.message), stored)
+        made = self._create(id, envelope.encode(job.message), stored, Reject)
         if parent is not None:
             from jobs.workflows.durable.operating import adopt
 
@@ -67,12 +67,19 @@ class Starter(Actor[..., Any]):
                 raise Reject(f"The id {id!r} belongs to another run.")
             job.state[OPTION] = "started"  # The step ends with the child, and not with this job.
 
-    def _create(self, id: str, body: bytes, parent: str | None) -> bool:
+    def _create(self, id: str, body: bytes, parent: str | None, refusal: type[Exception]) -> bool:
+        """False if this workflow has a run of that id."""
         check_database(self.broker, [self])
-        from jobs.database.runs import Start
+        from jobs.database import runs
 
         steps: Steps = self.broker.find(Steps)
-        return steps.create(Start(id, self.actor_name, self.queue_name, body, parent))
+        made = steps.create(runs.Start(id, self.actor_name, self.queue_name, body, parent))
+        other = None if made else runs.find(self.broker.database, id)
+        if other is not None and self.broker.actor_named(other.workflow) is not self:
+            raise refusal(
+                f"The id {id!r} belongs to a run of {other.workflow}. All workflows share their ids."
+            )
+        return made
 
 
 def starters(queues: Sequence[WorkQueue]) -> list[Starter]:

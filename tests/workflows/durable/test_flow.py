@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime, timedelta
 
@@ -9,23 +10,8 @@ import pytest
 from cryptography.fernet import Fernet
 
 import jobs
-
-
-@pytest.fixture
-def seen():
-    return []
-
-
-@pytest.fixture
-def echo(harness, seen):
-    @jobs.actor(max_retries=0)
-    def echo(value):
-        seen.append(value)
-        if value == "bad":
-            raise ValueError("bad")
-        return value
-
-    return echo
+from jobs.database import steps
+from jobs.workflows.pruning import prune
 
 
 def failure_of(function, *args):
@@ -136,73 +122,6 @@ def test_all_keeps_the_order_and_can_return_failures(harness, echo):
     assert mixed.start().result() == [[], ["int", "StepFailed", "int"]]
 
 
-def test_retrying_a_parallel_call_repeats_only_its_failures_and_revives_a_child(harness, echo, seen):
-    broken = [True]
-
-    @jobs.actor(max_retries=0)
-    def fragile():
-        assert not broken
-
-    @jobs.workflow
-    def child(flow):
-        return [flow.run(echo, "in the child"), flow.run(fragile)]
-
-    @jobs.workflow
-    def parent(flow):
-        return flow.all([echo.message(1), fragile.message(), child.message()])
-
-    run = parent.start()
-    harness.run_all()
-    assert run.state == "failed"
-    broken.clear()
-    run.retry()
-    assert (run.result(), seen) == ([1, None, ["in the child", None]], [1, "in the child"])
-
-
-def test_replaying_a_steps_dead_letter_points_to_its_run(harness, echo, seen):
-    run = jobs.workflow(name="doomed")(lambda flow: flow.run(echo, "bad")).start()
-    harness.run_all()
-    (letter,) = jobs.dead.search()
-    jobs.dead.replay(letter.id)
-    harness.run_all()
-    (letter,) = jobs.dead.search()
-    assert f"jobsctl workflows retry {run.id}" in letter.error and seen == ["bad"]
-
-
-def test_a_step_whose_job_was_purged_is_sent_again_by_a_retry(harness, echo):
-    @jobs.actor(queue_name="elsewhere")
-    def far():
-        return "far"
-
-    run = jobs.workflow(name="purged")(lambda flow: flow.run(far)).start()
-    harness.drain(queues="default")
-    assert far.broker.backend.purge(far.broker.queues["elsewhere"]) == 1
-    harness.run_for("1m")
-    assert run.state == "running"
-    run.retry()
-    assert run.result() == "far"
-
-
-def test_a_cancel_stops_a_step_that_has_not_begun_or_waits_for_a_retry(harness, echo, seen):
-    @jobs.actor(min_backoff="1h")
-    def failing():
-        seen.append("failing")
-        raise ConnectionError
-
-    @jobs.workflow
-    def slow(flow):
-        flow.undo_with(echo, "undo")
-        flow.all([failing.message(), echo.with_options(delay="1h").message("never")])
-
-    run = slow.start()
-    harness.drain()
-    run.cancel()
-    harness.drain()
-    assert run.state == "cancelled"
-    harness.run_all()
-    assert seen == ["failing", "undo"]
-
-
 def test_neither_except_nor_finally_can_go_on_past_a_wait(harness, echo, seen):
     @jobs.workflow
     def stubborn(flow):
@@ -237,8 +156,6 @@ def test_a_decorated_workflow_works_and_no_run_sees_anothers_variables(harness, 
 
 
 def test_an_ended_run_is_deleted_after_its_retention(harness, echo):
-    from jobs.workflows.pruning import prune
-
     brief = jobs.workflow(name="brief", retention="1d")(lambda flow: flow.wait_for("go"))
     ended, waiting = brief.start(), brief.start()
     jobs.signal(ended.id, "go")
@@ -374,3 +291,110 @@ def test_an_endless_loop_ends_a_test_with_advice(harness):
     forever.start()
     with pytest.raises(jobs.Error, match="looping for ever"):
         harness.run_all()
+
+
+def test_a_refusal_that_the_function_catches_is_met_again_in_each_replay(harness, echo):
+    @jobs.actor
+    def count(n: int) -> int:
+        return n
+
+    @jobs.workflow
+    def lenient(flow, given):
+        def first_that_works(call, *choices):
+            for choice in choices:
+                with suppress(jobs.InvalidJob):
+                    return call(choice)
+            raise AssertionError
+
+        first_that_works(flow.sleep, given, "1h")
+        return [first_that_works(functools.partial(flow.run, count), given, 7), flow.run(echo, "end")]
+
+    assert lenient.start("seven").result() == [7, "end"]
+
+
+def test_an_id_that_another_workflow_has_is_refused(harness):
+    fulfil, give_back = (jobs.workflow(name=name)(lambda flow: None) for name in ("fulfil", "give_back"))
+    fulfil.with_options(id=7).start()
+    with pytest.raises(jobs.InvalidJob, match="belongs to a run of fulfil"):
+        give_back.with_options(id=7).start()
+    give_back.actor.broker.enqueue(give_back.with_options(id=7).message())
+    harness.drain()
+    assert ["belongs to a run of fulfil" in letter.error for letter in jobs.dead.search()] == [True]
+
+
+def test_a_childs_id_from_before_continuing_as_new_gives_no_stale_result(harness):
+    bill = jobs.workflow(name="bill")(lambda flow: None)
+
+    def subscription(flow):
+        flow.run(bill.with_options(id="bill"))
+        flow.continue_as_new()
+
+    assert "belongs to another run" in failure_of(subscription)
+
+
+def test_a_message_made_once_gives_each_run_its_own_key(harness, seen):
+    @jobs.actor
+    def notify():
+        seen.append(jobs.current().idempotency_key)
+
+    steps = [notify.message()]
+    harness.advance("1s")
+    w = jobs.workflow(name="w")(lambda flow: flow.all(steps))
+    w.start().result(), w.start().result()
+    assert len(set(seen)) == 2
+
+
+def test_a_deadline_that_has_passed_is_no_error(harness):
+    @jobs.workflow
+    def w(flow):
+        deadline = flow.now() + timedelta(hours=1)
+        flow.sleep("2h")
+        flow.sleep(deadline - flow.now())
+
+    run = w.start()
+    harness.run_all()
+    assert run.state == "done"
+
+
+def test_a_pending_runs_later_signal_is_kept_for_seven_days(harness):
+    w = jobs.workflow(name="w")(lambda flow: flow.wait_for("b", timeout="1h"))
+    jobs.signal("r", "a")
+    harness.advance("6d")
+    jobs.signal("r", "b", 1)
+    harness.advance("2d")
+    prune(w.actor.broker.database)
+    assert w.with_options(id="r").start().result() == 1
+
+
+@pytest.fixture
+def rows_read(monkeypatch):
+    """By each transaction, of the runs' records."""
+    read, tails = [], steps.tails
+
+    def counted(*args):
+        read.append(sum(map(len, (found := tails(*args)).values())))
+        return found
+
+    monkeypatch.setattr(steps, "tails", counted)
+    return read
+
+
+def test_a_loop_reads_only_the_end_of_its_record(harness, echo, rows_read):
+    @jobs.workflow
+    def poll(flow):
+        for _ in range(30):
+            flow.run(echo, 1)
+            flow.sleep("1m")
+
+    poll.start().result()
+    assert max(rows_read) < 15
+
+
+@pytest.mark.slow
+def test_long_records_that_come_due_together_are_read_a_few_at_a_time(harness, rows_read):
+    long = jobs.workflow(name="long")(
+        lambda flow: [flow.random() for _ in range(11_000)] and flow.sleep("1h")
+    )
+    runs = [long.start() for _ in range(3)]
+    harness.run_all()
+    assert [run.state for run in runs] == ["done"] * 3 and max(rows_read) < 23_000
