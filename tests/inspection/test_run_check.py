@@ -10,8 +10,6 @@ import jobs
 from jobs.inspection import runs
 from support import wait_until
 
-pytestmark = pytest.mark.slow
-
 OLD = """
     import time
     import jobs
@@ -76,6 +74,7 @@ def changed(source, changes):
     return source
 
 
+@pytest.mark.slow
 def test_it_groups_the_runs_that_would_not_go_on_and_changes_nothing(database_app):
     app = database_app
     app.write(OLD)
@@ -114,6 +113,7 @@ def test_it_groups_the_runs_that_would_not_go_on_and_changes_nothing(database_ap
     assert runs.search() == before
 
 
+@pytest.mark.long
 def test_it_reads_every_page_and_waits_only_once_for_a_function_that_hangs(app):
     app.write(OLD)
     app.write(OLD.replace('print("Replaying")', "time.sleep(600)"), "new")
@@ -130,6 +130,7 @@ def test_it_reads_every_page_and_waits_only_once_for_a_function_that_hangs(app):
     assert "Checked 601 open runs: 1 would not go on.\nNot seen: 2 runs" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_run_is_shown_with_no_module_and_says_which_key_it_lacks(app):
     app.env["JOBS_DATABASE_URL"] = f"sqlite:///{app.directory}/jobs.db"
     app.write(OLD)
