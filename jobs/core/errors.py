@@ -58,7 +58,8 @@ class StepFailed(Error):
         self.step, self.reason, self.error = step, reason, error
 
     def __str__(self) -> str:
-        return f"The step {self.step} has failed ({self.reason}). {self.error}".strip()
+        why = "" if self.reason == "failed" else f" ({self.reason})"
+        return f"The step {self.step} has failed{why}. {self.error}".strip()
 
 
 class RunFailed(Error):

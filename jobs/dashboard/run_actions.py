@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import jobs
+from jobs.app.runtime import get_broker
 from jobs.core.errors import Error
 from jobs.dashboard import run_search
 from jobs.dashboard.actions import Name, Order, Progress
@@ -34,7 +37,9 @@ def signal(order: SignalOrder, _: Progress) -> str:
 
 def cancel(order: RunOrder, _: Progress) -> str:
     state = _unchanged(order)
-    if not jobs.workflow_run(order.id).cancel():
+    from jobs.workflows.durable import operating
+
+    if not operating.cancel(get_broker().database, order.id, partial(_unchanged, order)):
         raise Error(f"The run {order.id} has ended, or is ending already. Nothing was done.")
     if state == "compensation_failed":
         return f"Gave up the failed compensation of {order.id}. The others go on."
@@ -43,7 +48,9 @@ def cancel(order: RunOrder, _: Progress) -> str:
 
 def retry(order: RetryOrder, _: Progress) -> str:
     _unchanged(order)
-    jobs.workflow_run(order.id).retry(force=order.force)
+    from jobs.workflows.durable import operating
+
+    operating.retry(get_broker().database, order.id, force=order.force, check=partial(_unchanged, order))
     return f"Retrying {order.id}{', though it was compensated' * order.force}."
 
 

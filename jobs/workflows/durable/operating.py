@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -36,8 +36,10 @@ def signal(database: Database, id: str, name: str, value: str) -> None:
         )
 
 
-def cancel(database: Database, id: str) -> bool:
+def cancel(database: Database, id: str, check: Callable[[], object] = lambda: None) -> bool:
+    """`check` is called while the run cannot change, and may refuse by raising."""
     with _locked(database, id) as (connection, run, now):
+        check()
         if run.state != "compensation_failed":
             return _cancel(connection, run, now)
         steps.change(connection, run, steps.having("failed", kind="undo"), state="cancelled")
@@ -58,8 +60,9 @@ def cancel_children(database: Database, parent: Run, children: Sequence[Step]) -
     return found
 
 
-def retry(database: Database, id: str, *, force: bool) -> None:
+def retry(database: Database, id: str, *, force: bool, check: Callable[[], object] = lambda: None) -> None:
     with _locked(database, id) as (connection, run, now):
+        check()
         if run.state == "failed":
             if not force and _was_compensated(connection, run):
                 raise Error(
@@ -70,11 +73,14 @@ def retry(database: Database, id: str, *, force: bool) -> None:
         elif run.state == "compensation_failed":
             steps.requeue(connection, run, steps.having("failed", kind="undo"), "ready")
             run.become("compensating", now, now)
-        elif run.state == "stopped" or run.open_steps:  # A purge may have deleted the jobs of its steps.
+        elif run.state == "stopped":
+            run.become("running" if run.ends_as is None else "cancelling", now, now)
+            run.error, run.crashes = None, 0
+        elif run.open_steps:  # A purge may have deleted the jobs of its steps.
             steps.change(
                 connection, run, steps.having(*(OPEN if force else ["queued"])), state="queued", copy=None
             )
-            run.wake_at, run.crashes = now, 0
+            run.wake_at = now
         else:
             raise Error(f"The run {id!r} is {run.state}, so there is nothing to retry.")
 
