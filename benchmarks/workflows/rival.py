@@ -61,20 +61,20 @@ class Theirs:
 class SetUp(NamedTuple):
     framework: type[Ours | Theirs]
     settings: tuple[object, ...] = ()
-    workflows: int = 3000
+    workflows: int = 2000  # Fewer for the slow ones, so that each trial takes about as long.
 
 
 SET_UPS = {
-    "jobs": SetUp(Ours),
-    **{f"jobs-{n}": SetUp(Ours, ("--threads", n)) for n in (32, 64, 128)},
+    "jobs": SetUp(Ours, workflows=1000),
+    **{f"jobs-threads-{n}": SetUp(Ours, ("--threads", n)) for n in (32, 64, 128)},
     **{f"dbos-threads-{n}": SetUp(Theirs, ("threads", n)) for n in (1, 2, 4, 8, 16, 64)},
     **{f"dbos-async-{n}": SetUp(Theirs, ("async", n)) for n in (4, 16, 64)},
     **{
-        f"dbos-{style}-{n}-{ms}ms": SetUp(Theirs, (style, n, ms / 1000), 600)
-        for style, n, ms in product(("queued-threads", "queued-async"), (16, 64, 256), (1, 10, 100))
+        f"dbos-{style}-{n}-{ms}ms": SetUp(Theirs, (style, n, ms / 1000), 128)
+        for style, n, ms in product(("queued-threads", "queued-async"), (4, 16, 64), (1, 10, 100))
     },
 }
-BEST = ("jobs", "dbos-threads-4", "dbos-queued-async-64-10ms")
+BEST = ("jobs", "jobs-threads-64", "dbos-threads-4", "dbos-queued-threads-16-10ms")
 
 
 def race(rig: Rig, names: tuple[str, ...], size: float, rounds: int) -> str:
@@ -97,7 +97,7 @@ def race(rig: Rig, names: tuple[str, ...], size: float, rounds: int) -> str:
 
 
 def _trial(rig: Rig, set_up: SetUp, size: float) -> tuple[float, list[float]]:
-    many, few = max(round(set_up.workflows * size / 100), 1) * 100, max(int(30 * size), 2)
+    many, few = max(round(set_up.workflows * size / 2), 1) * 2, max(int(30 * size), 2)
     with rig.app((Path(__file__).with_name("apps") / set_up.framework.source).read_text()) as app:
         framework = set_up.framework(app, *set_up.settings)
 
@@ -109,7 +109,7 @@ def _trial(rig: Rig, set_up: SetUp, size: float) -> tuple[float, list[float]]:
             wait_until(lambda: ask(app, framework.done) == ended + count, interval=0.1)
             return [began, *(each["time"] for each in found)]
 
-        moments(framework.together, 200, 1)  # Warms it up.
+        moments(framework.together, many // 20 * 2, 1)  # Warms it up.
         _, *steps = moments(framework.alone, few, STEPS)
         began, *lasts = moments(framework.together, many, 1)
     gaps = [later - earlier for index, (earlier, later) in enumerate(pairwise(steps), 1) if index % STEPS]
