@@ -28,10 +28,10 @@ def run_faults(sagas: int, seed: int, publish: bool) -> None:
     where = conditions("sqlalchemy", "psycopg")
     with Rig() as rig:
         click.echo(verdict := faults.run(rig, sagas, seed))
-    if not verdict.passed:
-        raise SystemExit(1)
     if publish:
         rewrite(DOCS / "faults.md", "sagas", f"{where}\n\n{verdict}")
+    if not verdict.passed:
+        raise click.ClickException(f"The logs, the ledger and the records are in {verdict.kept_in}.")
 
 
 @main.command("dbos", help=rival.__doc__)

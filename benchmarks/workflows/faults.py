@@ -87,7 +87,6 @@ class Verdict:
             table(checker.PROMISES, [map(len, self.broken.values())]),
             table(["Fault", "Times", "Runs in flight"], sorted(faults)),
             *(f"{promise}: the sagas {sagas[:20]}" for promise, sagas in self.broken.items() if sagas),
-            *([f"The logs, the ledger and the records are in {self.kept_in}."] if self.kept_in else []),
         ]
         return "\n\n".join(parts)
 
