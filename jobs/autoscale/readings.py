@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+SHORTEST_COOLDOWN = 3.0
+"""Workers report once a second, so a job that has just been taken is in no reading for a while."""
+
 
 @dataclass(frozen=True, slots=True)
 class QueueLoad:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from jobs.autoscale.readings import Bounds, Decision, Reading
+from jobs.autoscale.readings import SHORTEST_COOLDOWN, Bounds, Decision, Reading
 from jobs.autoscale.window import Peak
 from jobs.core.errors import ConfigError
 
@@ -55,7 +55,7 @@ class StepPolicy:
     ) -> None:
         self._bounds = bounds
         self._table = table
-        self._highest = Peak(down_after)
+        self._highest = Peak(max(down_after, SHORTEST_COOLDOWN))
         self._lowest = Peak(up_after)  # holds negated counts
 
     def interrupt(self) -> None:

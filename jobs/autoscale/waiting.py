@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from jobs.autoscale.estimates import UNMEASURED_DURATION, QueueEstimate, Startups
-from jobs.autoscale.readings import Bounds, Decision, QueueLoad, Reading
+from jobs.autoscale.readings import SHORTEST_COOLDOWN, Bounds, Decision, QueueLoad, Reading
 from jobs.autoscale.window import Peak
 
 HEADROOM = 1.05
@@ -16,8 +16,6 @@ AIM = 0.9
 """The share of `max_wait` that is planned for. The rest absorbs errors of estimate."""
 SETTLING = 3.0
 """Seconds that idle threads get to take or defer a new backlog before it counts."""
-SHORTEST_COOLDOWN = 3.0
-"""Workers report once a second, so a job that has just been taken is in no reading for a while."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -133,11 +133,12 @@ def test_a_delayed_job_starts_no_worker_early_and_a_long_job_keeps_its_worker(ap
 def test_scaling_down_lets_a_job_outlast_the_grace_period(app, tasks):
     for name in "abc":
         tasks.held.send(name)
-    table = ["--policy=steps", "--steps=2:1,*:2", "--up-after=0s", "--down-after=0s"]
+    table = ["--policy=steps", "--steps=2:1,*:2", "--up-after=0s", "--down-after=5s"]
     autoscaler = local(app, *table, "--threads=2", "--grace=100ms")
     by_worker = {}
     for record in app.wait_for("held", 3):
         by_worker.setdefault(record["worker"], []).append(record["name"])
+    assert counts(autoscaler) == [2]
     (app.directory / max(by_worker.values(), key=len)[0]).touch()
     autoscaler.wait_for_log("from 2 to 1")
     assert holds(lambda: len(workers(autoscaler)) == 2, 3)

@@ -206,6 +206,12 @@ def test_steps_go_up_after_five_minutes_above_and_down_after_fifteen_below():
     assert pool.run(900, ready=600, paused=True) == [10] * 899 + [2]
 
 
+def test_steps_do_not_go_down_for_jobs_that_are_taken_and_not_yet_reported():
+    pool = Pool(StepPolicy(WIDE, Table.parse("2:1,*:2"), up_after=0, down_after=0))
+    assert pool.run(5, ready=3) + pool.run(2, ready=1) + pool.run(1, ready=1, running=2) == [2] * 8
+    assert pool.run(3, running=2) == [2, 2, 1]
+
+
 def test_a_table_reads_the_same_as_people_type_it():
     assert Table.parse(" 100: 2, 500=5 , *:9,") == Table(((100, 2), (500, 5)), 9)
 
