@@ -20,10 +20,10 @@ def test_a_search_takes_each_filter_and_hides_what_is_sensitive(tenants, board):
     assert found(board, arguments=f'order_id={big} note="New York"', since="1h") == [done]
     assert found(board, actor=" charge ", queue="orders", state="delayed") == [delayed]
     assert found(board, until="2001-01-01T00:00Z") == found(board, actor="deliver", **its) == []
-    secret = tenants.charge.send(7, "5500-stolen").message_id
+    secret = tenants.charge.send(7, "amex-stolen").message_id
     job = board.wait("job", lambda job: [c for c in job["copies"] if c["state"] == "dead"], id=secret)[0]
     assert [each["error"] for each in job["history"]] == ["ValueError: Card [hidden] was declined "] * 2
-    assert "5500" not in str(job) and '"card": "[hidden]"' in job["arguments"]
+    assert "amex" not in str(job) and '"card": "[hidden]"' in job["arguments"]
 
 
 @pytest.mark.parametrize(

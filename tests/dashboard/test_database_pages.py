@@ -31,7 +31,7 @@ def looks_right(browser, name):
 def test_a_job_is_found_by_keyboard_and_leads_to_its_dead_letter(tenants, board, browser):
     order = 2**53 + 1
     tenants.charge.send(1)
-    id = tenants.charge.send(order, "5500-stolen", MARKUP).message_id
+    id = tenants.charge.send(order, "amex-stolen", MARKUP).message_id
     browser.open(f"{board.url}#/jobs")
     browser.find("tr", "Done")
     browser.find("tr", "Dead")
@@ -46,7 +46,7 @@ def test_a_job_is_found_by_keyboard_and_leads_to_its_dead_letter(tenants, board,
     browser.find("h1", "chargeDead")
     assert str(order) in browser.find("pre", "[hidden]").text
     assert [MARKUP in row and " ms" in row for row in browser.texts("tbody tr")] == [True, True]
-    assert "5500" not in browser.find("main").text and browser.texts(".tools button") == []
+    assert "amex" not in browser.find("main").text and browser.texts(".tools button") == []
     looks_right(browser, "job")
     browser.click("a", "Open its dead letter")
     browser.click("#letter a", id)
