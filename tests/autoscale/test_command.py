@@ -190,7 +190,7 @@ def test_local_adds_only_what_other_workers_leave_over(app, tasks):
 def test_an_outage_longer_than_the_cooldown_leaves_the_count_alone(app, tasks, proxy, server):
     link, http = proxy(getattr(app, f"{server}_url")), Endpoint()
     tasks.work.send(1)
-    env = {f"JOBS_{server.upper()}_URL": link.url, "JOBS_SEND_TIMEOUT": "1s"}
+    env = {f"JOBS_{server.upper()}_URL": link.url, "JOBS_SEND_TIMEOUT": "3s"}
     autoscaler = recorder(app, "--max=1", http.option, env=env)
     autoscaler.wait_for_log("from 0 to 1")
     link.refuse()

@@ -80,7 +80,7 @@ def test_an_idle_connection_serves_the_next_send(app, proxy, caplog, dropped):
 
 def test_a_send_survives_a_cut_or_silently_dropped_connection(app, proxy):
     way = proxy(app.broker_url)
-    note = app.load(broker_url=way.url, send_timeout="5s").note
+    note = app.load(broker_url=way.url).note
     for fault in (way.cut, way.drop):
         note.send()
         fault()
@@ -113,7 +113,8 @@ def test_a_broker_that_is_down_is_named_and_the_password_is_not(app, caplog):
 @pytest.mark.slow
 def test_an_unconfirmed_send_is_in_doubt_and_asend_keeps_the_loop_free(app, proxy):
     way = proxy(app.broker_url)
-    note = app.load(broker_url=way.url, send_timeout="2s").note
+    app.load().note.send()  # Making the queue may take longer than the timeout.
+    note = app.load(broker_url=way.url, send_timeout="3s").note
     note.send()
     way.stall(requests=False)
 

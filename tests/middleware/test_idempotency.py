@@ -12,7 +12,7 @@ from support import wait_until
 TASKS = """
     import asyncio, time, jobs, ledger
 
-    @jobs.actor(idempotency_key="{key}", max_retries=0, idempotency_lease="1s")
+    @jobs.actor(idempotency_key="{key}", max_retries=0, idempotency_lease="2s")
     def charge(key: str | None, tag: str = "", seconds: float = 0, fail: bool = False):
         ledger.record("started", key=key, tag=tag)
         time.sleep(seconds)
@@ -83,7 +83,7 @@ def test_equal_sends_succeed_once_and_each_actor_has_keys_of_its_own(app, tasks,
 
 
 def test_a_duplicate_waits_past_the_lease_and_runs_when_the_first_fails(app, tasks, key):
-    tasks.charge.send(key, "first", seconds=1.5, fail=True)
+    tasks.charge.send(key, "first", seconds=3, fail=True)
     app.wait_for("started", key=key)
     tasks.charge.send(key, "second")
     (charged,) = app.wait_for("charged", key=key)

@@ -12,8 +12,10 @@ from support import wait_until
 TASKS = """
     import pathlib, time, dramatiq, jobs, ledger
 
-    def work(key, seconds=0):
+    def work(key, seconds=0, until="."):
         ledger.record("started", key=key, attempt=jobs.current().attempt)
+        while not pathlib.Path(until).exists():
+            time.sleep(0.01)
         time.sleep(seconds)
         ledger.record("ended", key=key)
 
@@ -24,7 +26,7 @@ TASKS = """
     hourly = actor("hourly", queue_name="hourly", rate_limit=jobs.Rate("1/h", per="{key}", burst=3))
     reads, writes = (actor(name, queue_name="api", rate_limit=jobs.Rate("1/h", name="api")) for name in "rw")
     three = actor("three", concurrency=3)
-    left, right = (actor(name, concurrency=jobs.Concurrency(1, name="gpu", lease="1s")) for name in ("le", "ri"))
+    left, right = (actor(name, concurrency=jobs.Concurrency(1, name="gpu", lease="2s")) for name in ("le", "ri"))
     single = actor("single", concurrency=jobs.Concurrency(1, per="{key}"))
     ordered = actor("ordered", lambda key, n: ledger.record("started", key=key, n=n),
                     queue_name="ordered", order_by="{key}", rate_limit="20/s")
@@ -125,13 +127,15 @@ def test_dramatiqs_rate_limit_error_defers(app, tasks, key):
 def test_concurrency_is_used_and_never_passed(app, tasks, key):
     with jobs.bulk():
         for _ in range(9):
-            tasks.three.send(key, 0.25)
+            tasks.three.send(key, 0.25, until=key)
+    app.wait_for("started", 3, key=key)
+    (app.directory / key).touch()
     app.wait_for("ended", 9, key=key)
     assert most_at_once(app, key) == 3
 
 
 def test_a_shared_slot_is_held_past_its_lease_by_a_job_that_still_runs(app, tasks, key):
-    tasks.left.send(key, 1.5)
+    tasks.left.send(key, 3)
     app.wait_for("started", key=key)
     tasks.right.send(key)
     app.wait_for("ended", 2, key=key)
@@ -139,12 +143,14 @@ def test_a_shared_slot_is_held_past_its_lease_by_a_job_that_still_runs(app, task
 
 
 def test_a_tenant_at_its_concurrency_delays_no_other(app, tasks, key):
-    for seconds in (1, *[0] * 8):
-        tasks.single.send(key, seconds)
+    for _ in range(9):
+        tasks.single.send(key, until=key)
         app.wait_for("started", key=key)
     tasks.single.send(f"{key}-other")
-    (other,) = app.wait_for("started", key=f"{key}-other")
-    assert other["time"] < times(app.wait_for("started", 2, key=key))[1]
+    app.wait_for("started", key=f"{key}-other")
+    assert len(app.records("started", key=key)) == 1
+    (app.directory / key).touch()
+    app.wait_for("started", 2, key=key)
 
 
 def test_all_guards_work_together(app, tasks, key):

@@ -100,6 +100,7 @@ def test_a_refused_or_overflowed_job_leaves_no_mark(app, tasks):
 def test_in_doubt_it_sends(app, proxy):
     broker, redis = proxy(app.broker_url), proxy(app.redis_url)
     app.write(TASKS)
+    app.load().reprice.send(1)  # Making the queue may take longer than the timeout.
     tasks = app.load(broker_url=broker.url, redis_url=redis.url, send_timeout="3s")
     tasks.reindex.send(1)
     broker.refuse()
@@ -108,9 +109,9 @@ def test_in_doubt_it_sends(app, proxy):
         tasks.reindex.send(2)
     broker.resume()
     tasks.reindex.send(2)
-    assert app.depth() == 2
+    assert app.depth() == 3
 
     redis.refuse()
     redis.cut()
     tasks.reindex.send(1)
-    assert app.depth() == 3
+    assert app.depth() == 4

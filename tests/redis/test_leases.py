@@ -26,7 +26,7 @@ TASKS = """
 
 def test_a_lease_outlasts_its_term_while_it_is_kept_and_is_freed_by_its_holder_alone(app):
     store = app.configure().store
-    ours, theirs, clock = (Lease(store, key, "it", 500) for key in ("test:a", "test:a", "test:b"))
+    ours, theirs, clock = (Lease(store, key, "it", 2000) for key in ("test:a", "test:a", "test:b"))
     assert ours.take() == ours.keep().token == theirs.take()
     clock.take()
     wait_until(lambda: not store.client.exists(clock.key))

@@ -6,10 +6,11 @@ from support import wait_until
 from support.letters import dead_letters
 
 TASKS = """
-import asyncio, time
+import asyncio, pathlib, time
 import jobs, ledger
 
 async def fetch():
+    pathlib.Path("blocked").touch()
     time.sleep(3600)
 
 @jobs.actor(time_limit="3s", max_retries=0)
@@ -19,7 +20,7 @@ async def blocks():
 @jobs.actor(time_limit="2s", max_retries=0)
 async def bystander():
     ledger.record("started")
-    await asyncio.sleep(1.5)
+    await asyncio.sleep(0 if pathlib.Path("blocked").exists() else 1.5)
     ledger.record("bystander")
 """
 
