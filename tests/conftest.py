@@ -70,6 +70,8 @@ def shared_rabbitmq(request, tmp_path_factory):
     with ExitStack() as stack:
         stack.callback(node.epmd.kill)
         node.prepare()
+        # It is never restarted, so no message, queue or binding need wait for the disk.
+        (node.directory / "advanced.config").write_text("[{ra, [{wal_sync_method, none}]}].\n")
         print(f"RabbitMQ logs to {node.log_path}")
         # Its data is of no further use, and a clean shutdown takes seconds.
         stack.callback(request.getfixturevalue("rabbitmq_proc").kill)

@@ -64,7 +64,7 @@ class Host:
 @pytest.fixture
 def host(shared_rabbitmq):
     yield (host := Host(shared_rabbitmq))
-    shared_rabbitmq.ctl("delete_vhost", host.name)
+    management(shared_rabbitmq, f"vhosts/{host.name}", delete=True)
 
 
 @pytest.fixture

@@ -11,17 +11,17 @@ import redis
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def management(rabbitmq, path, put=None):
+def management(rabbitmq, path, put=None, *, delete=False):
     """Use the management API, which answers in milliseconds where rabbitmqctl takes a second."""
     login = base64.b64encode(b"guest:guest").decode()
     request = urllib.request.Request(
         f"{rabbitmq.management_url}/api/{path}",
         headers={"Authorization": f"Basic {login}", "Content-Type": "application/json"},
         data=put and json.dumps(put).encode(),
-        method="PUT" if put else "GET",
+        method="DELETE" if delete else "PUT" if put else "GET",
     )
-    with _DIRECT.open(request, timeout=30) as response:
-        return None if put else json.load(response)
+    with _DIRECT.open(request, timeout=120) as response:
+        return None if put or delete else json.load(response)
 
 
 def clean_broker(rabbitmq, namespace):
