@@ -61,16 +61,18 @@ def test_killing_workers_and_the_broker_loses_none_of_twenty_thousand_jobs(make_
     assert app.depth("default:dead") == 0
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(300)
-def test_a_hundred_thousand_delayed_jobs_hold_up_nothing_and_take_no_worker_memory(app):
+@pytest.mark.parametrize(
+    "total", [pytest.param(30_000, marks=pytest.mark.slow), pytest.param(100_000, marks=pytest.mark.long)]
+)
+def test_many_delayed_jobs_hold_up_nothing_and_take_no_worker_memory(app, total):
     app.write(TASKS)
     work = app.load(send_timeout="60s").work
     (process,) = app.worker().children()
     idle = process.memory_info().rss
     with jobs.bulk():
         later = work.with_options(delay="1h")
-        for _ in range(100_000):
+        for _ in range(total):
             later.send(0)
     sent = time.time()
     work.with_options(delay="1s").send(1)

@@ -118,12 +118,14 @@ def test_a_broadcast_that_nobody_hears_stays_dead(app):
     assert jobs.dead.get("e1").body == body
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(400)
-def test_a_replay_of_100_000_letters_that_is_killed_halfway_loses_none(app):
-    broker, total = app.configure(), 100_000
+@pytest.mark.parametrize(
+    "total", [pytest.param(30_000, marks=pytest.mark.slow), pytest.param(100_000, marks=pytest.mark.long)]
+)
+def test_a_large_replay_that_is_killed_halfway_loses_no_letter(app, total):
+    broker = app.configure()
     ids = fill_dead_queue(broker, total)
-    [found] = jobs.dead.search(error="order 99999 ")
+    [found] = jobs.dead.search(error=f"order {total - 1} ")
     assert found.id == ids[-1]
 
     replay = app.start_cli("dead", "replay", "--all", "--yes")
