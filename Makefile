@@ -6,9 +6,10 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 PIN := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --custom-compile-command "make pin"
-# Tests start thousands of processes, which PYTHONDONTWRITEBYTECODE would have compile the package anew.
-# They mostly wait, so three run at once, each with servers of its own.
-PYTEST := $(BIN)/python -m compileall -q jobs middleware benchmarks tests/support && $(BIN)/pytest --numprocesses 3 --dist loadfile
+# Tests start thousands of processes. Each would compile the package anew, and conda's Python its standard library too.
+unexport PYTHONDONTWRITEBYTECODE
+# Tests mostly wait, so three run at once, each with servers of its own.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-long test-all test-oldest test-newest check format venv venv-benchmarks pin
 

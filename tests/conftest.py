@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import socket
+from collections import Counter
 from contextlib import ExitStack, closing, contextmanager
 
 import pytest
@@ -31,6 +32,20 @@ def pytest_configure(config):
     nowhere.bind(("127.0.0.1", 0))
     os.environ["JOBS_BROKER_URL"] = f"amqp://127.0.0.1:{nowhere.getsockname()[1]}"
     os.environ["JOBS_REDIS_URL"] = f"redis://127.0.0.1:{nowhere.getsockname()[1]}"
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Start the longest files first, so that no process is left alone with one at the end.
+
+    A test that needs a timeout of its own takes about a quarter of it, and any other counts as ten seconds.
+    """
+    if hasattr(config, "workerinput"):
+        seconds = Counter()
+        for item in items:
+            timeout = item.get_closest_marker("timeout")
+            seconds[item.path] += timeout.args[0] / 4 if timeout else 10
+        items.sort(key=lambda item: (-seconds[item.path], item.path))
 
 
 @pytest.hookimpl(wrapper=True)
