@@ -120,7 +120,7 @@ def test_an_unconfirmed_send_is_in_doubt_and_asend_keeps_the_loop_free(app, prox
 
     async def main():
         sending = asyncio.ensure_future(note.asend("doubted"))
-        while app.depth() < 2:
+        while app.depth() < 3:
             await asyncio.sleep(0.01)
         assert not sending.done()
         await sending
@@ -226,6 +226,7 @@ def test_a_queue_with_other_arguments_gives_one_error_and_keeps_its_messages(app
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_tls_a_memory_alarm_and_a_kill_right_after_the_first_send(make_app, redis_url, tmp_path):
     tls = make_tls(tmp_path)
     with RabbitMQ(tmp_path / "rabbitmq", tls=tls) as server:

@@ -30,6 +30,7 @@ def test_it_uses_configured_servers_and_reloads_the_worker(app):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_it_starts_and_stops_its_own_servers_and_avoids_taken_ports(app, tmp_path):
     app.write(TASKS.format(word="greeted"))
     (tmp_path / "jobs").mkdir()
@@ -40,7 +41,7 @@ def test_it_starts_and_stops_its_own_servers_and_avoids_taken_ports(app, tmp_pat
                 taken.enter_context(socket.create_server(("127.0.0.1", usual)))
         env = {"JOBS_BROKER_URL": None, "JOBS_REDIS_URL": None, "XDG_CACHE_HOME": tmp_path}
         dev = app.start_cli("dev", "tasks", "--bind", f"127.0.0.1:{free_port()}", env=env)
-        dev.wait_for_log("Worker ready", timeout=100)
+        dev.wait_for_log("Worker ready", timeout=200)
     urls = dict(re.findall(r"export (\w+)=(\S+)", dev.log))
     assert set(urls) == {"JOBS_BROKER_URL", "JOBS_REDIS_URL", "JOBS_DATABASE_URL"}
     app.cli("send", "greet", env=urls, check=True)

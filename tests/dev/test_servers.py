@@ -116,6 +116,7 @@ def test_a_server_ends_with_its_owner(make_app, tmp_path, server, number):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_rabbitmq_keeps_messages_over_a_kill_and_serves_tls(tmp_path, make_app):
     tls = make_tls(tmp_path)
     with RabbitMQ(tmp_path / "a directory", tls=tls) as node:

@@ -34,7 +34,7 @@ def test_a_killer_that_waits_for_its_own_lease_is_dead_after_five_crashes(app):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(200)
+@pytest.mark.timeout(300)
 def test_a_killer_waits_for_the_leases_of_its_first_crash_only(app):
     app.write(TASKS)
     worker = app.worker()

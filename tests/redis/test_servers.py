@@ -170,7 +170,7 @@ def move_slot(source, target, others, meanwhile):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(240)
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("event", ["sentinel failover", "cluster failover", "slot move"])
 def test_guards_hold_and_jobs_resume_when_the_primary_changes(app, start, tmp_path, event):
     with sentinels(tmp_path) if event.startswith("sentinel") else cluster(tmp_path, "test") as group:

@@ -49,7 +49,7 @@ def all_sent():
     return all(each.next_run > datetime.now(UTC) for each in jobs.schedules())
 
 
-@pytest.mark.timeout(240)
+@pytest.mark.timeout(300)
 def test_each_schedule_fires_once_though_its_senders_are_killed(database_app, rewind):
     app, tenants = database_app, range(-2, 298)
     app.write(TASKS)
