@@ -133,11 +133,12 @@ def test_a_delayed_job_starts_no_worker_early_and_a_long_job_keeps_its_worker(ap
 def test_scaling_down_lets_a_job_outlast_the_grace_period(app, tasks):
     for name in "abc":
         tasks.held.send(name)
-    table = ["--policy=steps", "--steps=2:1,*:2", "--up-after=0s", "--down-after=0s"]
+    table = ["--policy=steps", "--steps=2:1,*:2", "--up-after=0s", "--down-after=5s"]
     autoscaler = local(app, *table, "--threads=2", "--grace=100ms")
     by_worker = {}
     for record in app.wait_for("held", 3):
         by_worker.setdefault(record["worker"], []).append(record["name"])
+    assert counts(autoscaler) == [2]
     (app.directory / max(by_worker.values(), key=len)[0]).touch()
     autoscaler.wait_for_log("from 2 to 1")
     assert holds(lambda: len(workers(autoscaler)) == 2, 3)
@@ -189,7 +190,7 @@ def test_local_adds_only_what_other_workers_leave_over(app, tasks):
 def test_an_outage_longer_than_the_cooldown_leaves_the_count_alone(app, tasks, proxy, server):
     link, http = proxy(getattr(app, f"{server}_url")), Endpoint()
     tasks.work.send(1)
-    env = {f"JOBS_{server.upper()}_URL": link.url, "JOBS_SEND_TIMEOUT": "1s"}
+    env = {f"JOBS_{server.upper()}_URL": link.url, "JOBS_SEND_TIMEOUT": "3s"}
     autoscaler = recorder(app, "--max=1", http.option, env=env)
     autoscaler.wait_for_log("from 0 to 1")
     link.refuse()
