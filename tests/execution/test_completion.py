@@ -108,8 +108,9 @@ def test_an_error_that_cannot_be_handled_is_one_dead_letter_and_its_keys_move_on
 
 @pytest.mark.slow
 def test_a_job_whose_letter_cannot_be_made_is_moved_by_the_broker(app):
-    app.write(TASKS + "\n    from jobs.backends.outgoing import OutgoingLetter\n    OutgoingLetter.of = None")
-    worker = app.worker()
+    app.write(TASKS)
+    app.write("from jobs.backends.outgoing import OutgoingLetter\nOutgoingLetter.of = None", "broken")
+    worker = app.worker(modules=["tasks", "broken"])  # The test's own process must never import it.
     app.load().guarded.send("key", "frozen")
     (letter,) = wait_until(jobs.dead.search)
     assert b'"key"' in letter.body and "moved this message here" in letter.error

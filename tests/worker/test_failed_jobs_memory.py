@@ -3,10 +3,8 @@
 
 def test_a_failed_attempt_keeps_nothing_alive(app):
     app.write("""
-        import gc, weakref
+        import weakref
         import jobs, ledger
-
-        gc.disable()
 
         class Large: ...
 
@@ -23,7 +21,8 @@ def test_a_failed_attempt_keeps_nothing_alive(app):
         async def in_a_task():
             fail_holding("task")
     """)
-    app.worker()
+    app.write("import gc\ngc.disable()", "uncollected")
+    app.worker(modules=["uncollected", "tasks"])
     tasks = app.load()
     tasks.in_a_thread.send()
     tasks.in_a_task.send()
