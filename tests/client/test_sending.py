@@ -9,6 +9,7 @@ from urllib.parse import quote, urlsplit
 import pytest
 
 import jobs
+from jobs.backends.outgoing import OutgoingJob
 from jobs.dev.process import free_port
 from jobs.dev.servers import RabbitMQ
 from support import wait_until
@@ -35,6 +36,17 @@ def test_a_delayed_job_waits_in_its_queue_for_the_first_worker(app):
     wait_until(lambda: app.depth() == 1)
     app.worker()
     app.wait_for("ran")
+
+
+@pytest.mark.slow
+def test_a_job_that_is_already_due_is_stored_once_beside_new_delay_queues(make_app, broker_url, redis_url):
+    """As is a retry after a millisecond, in the first second of a namespace's first worker."""
+    app = make_app(broker_url, redis_url, "unborn")
+    app.write(TASKS)
+    broker = app.load().note.broker
+    broker.backend.declare([queue := broker.queues["default"]])
+    assert broker.backend.store([OutgoingJob.of(queue, b"{}", {}, due=1.0)], 30) == [None]
+    assert app.depth() == 1
 
 
 def test_many_threads_share_one_connection(app, proxy):

@@ -39,6 +39,7 @@ class _Pending:
     confirmed: Confirmed
     deadline: float
     address: tuple[str, str] = ("", "")
+    delayed: bool = False  # It went into the delay queues, since it was not yet due when it was written.
     written: bool = False  # From then on it may be stored, whatever we hear.
     doubted: bool = False  # An earlier try may be stored.
     returned: bool = False
@@ -130,7 +131,8 @@ class Publisher:
         if not self._has(route.needs):
             return False
         address = route.exchange, route.key
-        if message.due and (delay := message.due - time.time()) > 0:
+        delay = message.due and message.due - time.time()
+        if delay > 0:
             if not (self._has(delays.topology(self._names)) and self._delays.has_verdict()):
                 return False
             if self._delays.refusal is not None:
@@ -145,7 +147,7 @@ class Publisher:
         self._sequence += 1
         self._unconfirmed[self._sequence] = pending
         self._alone = pending.suspect
-        pending.doubted = pending.written
+        pending.doubted, pending.delayed = pending.written, delay > 0
         pending.address, pending.written, pending.returned = address, True, False
         return True
 
@@ -244,7 +246,7 @@ class Publisher:
 
     def _stored(self, pending: _Pending) -> None:
         """A broker that is killed just after it made a queue forgets that queue's confirmed messages."""
-        needs = [pending.route.needs, *([delays.topology(self._names)] if pending.message.due else [])]
+        needs = [pending.route.needs, *([delays.topology(self._names)] if pending.delayed else [])]
         young = next((topology for topology in needs if topology in self._young), None)
         if young is None or pending.deadline < time.monotonic() + _QUEUE_REACHES_DISK:
             self._finish(pending, None)
