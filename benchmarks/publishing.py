@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import statistics
 import subprocess
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -49,6 +50,12 @@ def number(value: float) -> str:
     """Three significant digits, which is more than any figure here deserves."""
     rounded = float(f"{value:.3g}")
     return f"{rounded:,.0f}" if abs(rounded) >= 100 else f"{rounded:g}"
+
+
+def spread(runs: list[float], unit: str = "") -> str:
+    """The median, with the lowest and the highest."""
+    median = number(statistics.median(runs)) + unit
+    return median if len(runs) == 1 else f"{median} ({number(min(runs))} to {number(max(runs))})"
 
 
 def rewrite(page: Path, section: str, text: str) -> None:

@@ -4,7 +4,7 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.publishing import number, table
+from benchmarks.publishing import number, spread, table
 from benchmarks.race.contenders import CONTENDERS
 from benchmarks.race.rows import ROWS
 from benchmarks.race.targets import Results, Verdict, verdicts
@@ -74,11 +74,6 @@ def draw(results: Results, path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
-def _spread(runs: list[float], unit: str = "") -> str:
-    median = number(statistics.median(runs)) + unit
-    return median if len(runs) == 1 else f"{median} ({number(min(runs))} to {number(max(runs))})"
-
-
 def _targets(results: Results) -> str:
     def line(verdict: Verdict) -> list[str]:
         target = verdict.target
@@ -86,7 +81,7 @@ def _targets(results: Results) -> str:
             target.work,
             target.against + (f" ({verdict.rival})" if len(target.rivals) > 1 else ""),
             f"{'at most' if target.at_most else 'at least'} {target.bound:g}x",
-            _spread(verdict.ratios, "x"),
+            spread(verdict.ratios, "x"),
             "yes" if verdict.reached else "**no**",
         ]
 
@@ -97,7 +92,7 @@ def _targets(results: Results) -> str:
 def _comparison(results: Results, columns: list[Column]) -> str:
     measured = {column.title: values for column in columns if (values := column.values(results))}
     lines = [
-        [name, *(_spread(values[name]) if name in values else "" for values in measured.values())]
+        [name, *(spread(values[name]) if name in values else "" for values in measured.values())]
         for name in CONTENDERS
         if any(name in values for values in measured.values())
     ]
@@ -106,7 +101,7 @@ def _comparison(results: Results, columns: list[Column]) -> str:
 
 def _shapes(results: Results) -> str:
     lines = [
-        [ROWS[key].title, _spread(figures["rate"]), _spread(figures["cpu"])]
+        [ROWS[key].title, spread(figures["rate"]), spread(figures["cpu"])]
         for key, row in results.items()
         if "cpu" in (figures := row.get("jobs", {}))
     ]
@@ -118,6 +113,6 @@ def _million(results: Results) -> str:
         return ""
     figures = results["million"]["jobs"]
     return (
-        f"In the long run the worker process had {_spread(figures['early'])} MB after a tenth of the jobs, "
-        f"and at most {_spread(figures['late'])} MB in the second half."
+        f"In the long run the worker process had {spread(figures['early'])} MB after a tenth of the jobs, "
+        f"and at most {spread(figures['late'])} MB in the second half."
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jobs
 from benchmarks.held.rig import Rig
-from benchmarks.publishing import number, table
+from benchmarks.publishing import number, spread, table
 from benchmarks.workflows.runs import PROCESSES, ask
 from support import wait_until
 from support.app import App
@@ -87,7 +87,7 @@ def race(rig: Rig, names: tuple[str, ...], size: float, rounds: int) -> str:
     rows = [
         [
             f"`{name}`",
-            f"{number(statistics.median(rates[name]))} ({number(min(rates[name]))} to {number(max(rates[name]))})",
+            spread(rates[name]),
             number(statistics.median(delays[name]) * 1000),
             number(statistics.quantiles(delays[name], n=100, method="inclusive")[-1] * 1000),
         ]

@@ -3,13 +3,14 @@
 import statistics
 import time
 from collections.abc import Iterable
+from itertools import pairwise
 
 import psutil
 import psycopg
 
 import jobs
 from benchmarks.held.rig import Rig
-from benchmarks.publishing import number, table
+from benchmarks.publishing import number, spread, table
 from benchmarks.workflows.runs import PROCESSES, ask
 from jobs.database import runs
 from support import wait_until
@@ -40,11 +41,12 @@ def long(flow, count: int) -> float:
     return (flow.now() - began).total_seconds()
 """
 COUNTING = ["shared_preload_libraries=pg_stat_statements"]  # What `idle` needs of PostgreSQL.
+_WINDOWS = 9
 
 
 def idle(rig: Rig, size: float) -> str:
     """Idle workers with no run, and with 100,000 that sleep."""
-    count, seconds = int(100_000 * size), max(30 * size, 2)
+    count, seconds = int(100_000 * size), max(10 * size, 0.2)
     with rig.app(TASKS) as app:
         sleeper, worker = app.load().sleeper, app.worker(*PROCESSES)
         sleeper.start().cancel()  # So that the workers have imported and connected all that they need.
@@ -109,9 +111,14 @@ def _idle_load(rig: Rig, app: App, worker: int, seconds: float) -> list[str]:
         def counters() -> Iterable[float]:
             return _cpu_ms(worker), _cpu_ms(rig.postgres.pid), *connection.execute(totals).fetchone()
 
-        before = counters()
-        time.sleep(seconds)
-        return [number((after - first) / seconds) for first, after in zip(before, counters(), strict=True)]
+        readings = [counters()]
+        for _ in range(_WINDOWS):
+            time.sleep(seconds)
+            readings.append(counters())
+    return [
+        spread([(after - before) / seconds for before, after in pairwise(column)])
+        for column in zip(*readings, strict=True)
+    ]
 
 
 def _cpu_ms(pid: int) -> float:
