@@ -20,6 +20,9 @@ class Expiry(Middleware):
         self._default = self.broker.find(AgeLimit).max_age
         return True
 
+    def needs_options(self, actor: dramatiq.Actor[Any, Any]) -> bool:
+        return not actor.options.get("max_age", self._default)
+
     def wants(self, job: Job) -> bool:
         return bool(self._limit(job))
 

@@ -103,6 +103,9 @@ def send_callback(broker: Broker, state: State) -> bool:
 class FanIn(Middleware):
     without_actor = True
 
+    def needs_options(self, actor: dramatiq.Actor[Any, Any]) -> bool:
+        return True
+
     def wants(self, job: Job) -> bool:
         return OPTION in job.options
 

@@ -79,6 +79,9 @@ class Idempotency(Middleware):
     def applies_to(self, actor: dramatiq.Actor[Any, Any]) -> bool:
         return True  # Any job may bring a key of its own.
 
+    def needs_options(self, actor: dramatiq.Actor[Any, Any]) -> bool:
+        return self._rules[actor.actor_name].template is None
+
     def wants(self, job: Job) -> bool:
         return bool(job.options.get("idempotency_key")) or self._rules[job.actor_name].template is not None
 

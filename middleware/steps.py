@@ -7,7 +7,9 @@ import random
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import dramatiq
 
 from jobs.client.hooks import Middleware
 from jobs.core.arguments import checked_result
@@ -39,6 +41,9 @@ class Steps(Middleware):
         self._claim, self._write = Grouped(self._claim_all), Grouped(self._write_all)
         self._outage = OutageLog(log, "The steps of workflows wait. %s", "The steps of workflows run again.")
         self._resting_until = 0.0
+
+    def needs_options(self, actor: dramatiq.Actor[Any, Any]) -> bool:
+        return True
 
     def wants(self, job: Job) -> bool:
         return OPTION in job.options

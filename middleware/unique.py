@@ -118,6 +118,9 @@ class Unique(Middleware):
     def applies_to(self, actor: dramatiq.Actor[Any, Any]) -> bool:
         return True  # What counts is whether the sender's version of the actor left a mark.
 
+    def needs_options(self, actor: dramatiq.Actor[Any, Any]) -> bool:
+        return True
+
     def wants(self, job: Job) -> bool:
         return OPTION in job.options
 

@@ -70,6 +70,10 @@ class Middleware(dramatiq.Middleware):
             actor.options.get(name) is not None for name in self.actor_options
         )
 
+    def needs_options(self, actor: dramatiq.Actor[Any, Any]) -> bool:
+        """Whether it wants none of this actor's jobs that have no options, so that they are spared `wants`."""
+        return False
+
     def wants(self, job: Job) -> bool:
         """Whether the hooks below see this job. It is asked on the hot path, and must not block."""
         return True

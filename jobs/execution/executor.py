@@ -199,7 +199,8 @@ class Executor:
 
 def find_guards(job: Job) -> None:
     plan = job.plan
-    job.guards = [guard for guard in plan.guards if guard.wants(job)]
+    asked = plan.guards if job.options else plan.guards_without_options
+    job.guards = [guard for guard in asked if guard.wants(job)]
     job.plain = not (job.guards or plan.hooked or (job.options and not plan.triggers.isdisjoint(job.options)))
 
 

@@ -59,6 +59,9 @@ class Plan:
             and any(overrides(each, hook) for hook in _JOB_HOOKS)
             and (each.applies_to(actor) if actor else each.without_actor)
         ]
+        self.guards_without_options = [
+            each for each in self.guards if not (actor and each.needs_options(actor))
+        ]
         self.function = function_of(actor) if actor else print
         self.is_async = is_async(self.function)
         self.time_limit = self.options.get("time_limit", broker.find(TimeLimit).time_limit) or math.inf
