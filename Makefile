@@ -21,7 +21,7 @@ test: $(READY)
 
 # These wait still more.
 test-slow: $(READY)
-	$(PYTEST) --numprocesses 4 -m slow $(ARGS)
+	$(PYTEST) --numprocesses 4 -m "slow and not long" $(ARGS)
 
 test-long: $(READY)
 	$(PYTEST) -m long $(ARGS)

@@ -34,6 +34,15 @@ def pytest_configure(config):
     os.environ["JOBS_REDIS_URL"] = f"redis://127.0.0.1:{nowhere.getsockname()[1]}"
 
 
+def pytest_itemcollected(item):
+    """Of a slow test on both of our databases, CI runs only PostgreSQL's half."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    if item.get_closest_marker("slow") and "sqlite" in map(
+        given.get, ("database_url", "module_database_app")
+    ):
+        item.add_marker("long")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """Start the longest files first, so that no process is left alone with one at the end.

@@ -4,7 +4,7 @@ from benchmarks.held import faults
 from benchmarks.held.rig import Rig
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_no_held_job_is_lost_or_stranded_when_anything_is_killed():
     with Rig() as rig:

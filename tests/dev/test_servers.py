@@ -115,7 +115,7 @@ def test_a_server_ends_with_its_owner(make_app, tmp_path, server, number):
     wait_until(lambda: not processes_in(tmp_path), interval=0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(300)
 def test_rabbitmq_keeps_messages_over_a_kill_and_serves_tls(tmp_path, make_app):
     tls = make_tls(tmp_path)
@@ -139,7 +139,7 @@ def test_rabbitmq_keeps_messages_over_a_kill_and_serves_tls(tmp_path, make_app):
     wait_until(lambda: not processes_in(tmp_path), interval=0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(300)
 def test_a_cluster_forms_and_takes_a_killed_node_back(tmp_path):
     with Cluster(tmp_path) as cluster:

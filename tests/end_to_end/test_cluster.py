@@ -72,7 +72,7 @@ def test_jobs_return_when_a_worker_that_had_stopped_taking_more_dies_with_its_no
     assert {record["number"] for record in app.wait_for("finished", 6)} == set(range(6))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(300)
 def test_with_the_documented_setting_delayed_jobs_soon_get_past_a_crash(cluster, make_app, redis_url):
     assert ADVANCED_CONFIG in (ROOT / "docs" / "guarantees.md").read_text()

@@ -59,7 +59,7 @@ def billed(app, last):
     return [record["body"] for record in app.records("billed")]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(300)
 def test_events_cross_once_and_catch_up_while_jobs_stay_local(brokers, proxy, own_redis, make_app):
     eu, us = (

@@ -84,7 +84,7 @@ def numbers(app):
     return {record["number"] for record in app.records("good")}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_one_killer_among_a_thousand_is_the_only_dead_letter(app, tasks):
     worker = app.worker("--processes", "2")
@@ -103,7 +103,7 @@ def test_one_killer_among_a_thousand_is_the_only_dead_letter(app, tasks):
     assert (app.depth("default:dead"), len(app.records("poison")), apart.children()) == (1, 5, before)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_no_bystander_is_blamed_when_the_whole_worker_dies_each_time(app, tasks):
     killer = tasks.poison.send("everything")

@@ -63,7 +63,9 @@ def by_key(records):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("url", ["postgresql", "sqlite", "mysql"], indirect=True)
+@pytest.mark.parametrize(
+    "url", ["postgresql", "sqlite", pytest.param("mysql", marks=pytest.mark.long)], indirect=True
+)
 def test_three_relays_send_each_row_once_and_keep_the_order_of_each_key(app, tasks, engine, url):
     app.worker()
     endpoints = [Endpoint() for _ in range(3)]

@@ -63,7 +63,7 @@ def test_a_worker_that_started_without_redis_obeys_once_it_is_back(app, tasks, w
     assert not app.records("cancelled")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_a_backlog_that_stores_results_stays_in_the_broker(app, tasks, way):
     worker = app.worker(env={"JOBS_REDIS_URL": way.url})
@@ -82,7 +82,9 @@ def test_a_backlog_that_stores_results_stays_in_the_broker(app, tasks, way):
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(("members", "to_the_end"), [(BACKLOG, False), (500, True)])
+@pytest.mark.parametrize(
+    ("members", "to_the_end"), [pytest.param(BACKLOG, False, marks=pytest.mark.long), (500, True)]
+)
 def test_a_plain_job_gets_past_a_fan_out_which_then_goes_on(app, tasks, way, members, to_the_end):
     jobs.fan_out([tasks.plain.message("member") for _ in range(members)], then=tasks.plain.message("joined"))
     tasks.plain.send("plain")
