@@ -14,14 +14,22 @@ from jobs.app import loader
 from jobs.cli import values
 from jobs.cli.terminal import console, echo_json, one_line, table
 from jobs.core.durations import format_duration
-from jobs.core.errors import Error
+from jobs.core.errors import Error, InvalidJob
 from jobs.core.history import MOST_BYTES
 from jobs.core.runs import STATES
 from jobs.inspection import runs
 from jobs.inspection.runs import RunDetails, RunRecord, StepRecord
 from jobs.workflows.durable import handles
 
-_id = click.argument("id", type=handles.run_id)
+
+def _run_id(text: str) -> str:
+    try:
+        return handles.run_id(text)
+    except InvalidJob as error:
+        raise click.BadParameter(str(error)) from None
+
+
+_id = click.argument("id", type=_run_id)
 
 
 def _list_options(function: Callable[..., None]) -> Callable[..., None]:
