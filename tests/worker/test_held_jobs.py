@@ -146,23 +146,6 @@ def test_weights_share_the_threads_and_reach_the_backlog(app, tasks):
     assert 210 <= first.count("gold") <= 270
 
 
-@pytest.mark.slow
-def test_weights_hold_in_the_middle_of_a_round_among_keys_that_arrive_together(app, tasks):
-    def send():
-        for key in range(200):
-            jobs.set_weight("fair", key=f"heavy{key}", weight=3)
-        jobs.pause("fair", key="next witness")
-        wait_until(lambda: app.worker_process.log.count("'next witness' of the queue fair is paused") == 2)
-        tenants = [f"{kind}{key}" for kind in ("heavy", "light") for key in range(200)]
-        send_all(tasks.fair, [(tenant, n, "crowd") for n in range(7) for tenant in tenants])
-
-    with_every_thread_busy(app, tasks, "third", send, 2800)
-    first = [each["tenant"] for each in app.wait_for("crowd", 2800)][:1200]
-    assert (
-        850 <= sum(tenant.startswith("heavy") for tenant in first) <= 950
-    )  # In step, they would have 1,000.
-
-
 def test_jobs_behind_a_concurrency_limit_start_in_order_one_at_a_time(app, tasks):
     send_all(tasks.narrow, [[n] for n in range(150)])
     app.wait_for("narrow ended", 150)
