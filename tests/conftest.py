@@ -6,9 +6,11 @@ import signal
 import socket
 from collections import Counter
 from contextlib import ExitStack, closing, contextmanager
+from urllib.request import urlopen
 
 import pytest
 
+from jobs.dev.aws import Moto
 from jobs.dev.servers import RabbitMQ, Redis
 from support import wait_until
 from support.app import App
@@ -16,12 +18,13 @@ from support.cleaning import clean_broker, clean_redis
 from support.proxy import Proxy
 
 LOG_TAIL = 20_000
+OWN_SETTINGS = ("JOBS_", "RABBITMQ_", "ERL_", "SENTRY_", "OTEL_", "AWS_")
 
 
 def pytest_configure(config):
     """The caller's own settings must never lead a test to the caller's own servers."""
     for name in list(os.environ):
-        if name.startswith(("JOBS_", "RABBITMQ_", "ERL_", "SENTRY_", "OTEL_")) and name != "RABBITMQ_VERSION":
+        if name.startswith(OWN_SETTINGS) and name != "RABBITMQ_VERSION":
             del os.environ[name]
     os.environ.pop("DJANGO_SETTINGS_MODULE", None)
     # A shell starts background commands with SIGINT ignored, and the tests' processes would inherit that.
@@ -32,6 +35,9 @@ def pytest_configure(config):
     nowhere.bind(("127.0.0.1", 0))
     os.environ["JOBS_BROKER_URL"] = f"amqp://127.0.0.1:{nowhere.getsockname()[1]}"
     os.environ["JOBS_REDIS_URL"] = f"redis://127.0.0.1:{nowhere.getsockname()[1]}"
+    os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{nowhere.getsockname()[1]}"
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
 
 
 def pytest_itemcollected(item):
@@ -119,6 +125,21 @@ def redis_url(request, tmp_path_factory):
         server = Redis(tmp_path_factory.mktemp("redis"), config=["appendonly no"])
     with server:
         yield server.url
+
+
+@pytest.fixture(scope="session")
+def shared_moto(tmp_path_factory):
+    with Moto(tmp_path_factory.mktemp("moto")) as server:
+        yield server
+
+
+@pytest.fixture
+def aws(shared_moto, monkeypatch):
+    """An empty emulator, to which boto3 leads in this process and in all that it starts."""
+    for name, value in shared_moto.variables().items():
+        monkeypatch.setenv(name, value)
+    yield shared_moto
+    urlopen(f"{shared_moto.endpoint}/moto-api/reset", b"").close()
 
 
 @pytest.fixture(scope="session")
