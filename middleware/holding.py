@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import dramatiq
 
+from jobs.backends.outgoing import FAIR_KEY
 from jobs.client.hooks import Middleware
 from jobs.client.sender import Send
 from jobs.core import background
@@ -68,7 +69,7 @@ class Holding(Middleware):
     def check_database(self, queues: Sequence[WorkQueue]) -> None:
         """Raises ConfigError if one of these queues has a `fair_by` that cannot work."""
         for actor in (actor for queue in queues for actor in queue.actors):
-            if actor.options.get("fair_by") is not None and not self.broker.settings.database_url:
+            if actor.options.get("fair_by") is not None and not self._can_share(actor):
                 raise ConfigError(
                     f"{actor.actor_name}: fair_by needs a database to keep waiting jobs in. Set JOBS_DATABASE_URL."
                 )
@@ -76,6 +77,11 @@ class Holding(Middleware):
                 raise ConfigError(
                     f"{actor.actor_name}: with partitions=1 all jobs keep one order, so fair_by has no effect."
                 )
+
+    def _can_share(self, actor: dramatiq.Actor[Any, Any]) -> bool:
+        """A broker's fair queues keep no order, and a publisher does not know a subscriber's key."""
+        plain = type(self.broker.queues[actor.queue_name]) is WorkQueue and not actor.options.get("order_by")
+        return bool(self.broker.settings.database_url) or (plain and self.broker.backend.fair_queues)
 
     def may_hold(self, queue: WorkQueue) -> bool:
         """False if this process knows the queue's actors, and they are all plain."""
@@ -139,7 +145,9 @@ class Holding(Middleware):
     def before_send(self, send: Send) -> None:
         if send.actor is not None and (terms := self.actors.get(send.actor.actor_name)):
             if terms.fair_by is not None:
-                terms.fair_by(*send.arguments)  # A key that cannot be made refuses the send.
+                key = terms.fair_by(*send.arguments)  # A key that cannot be made refuses the send.
+                if self.broker.backend.fair_queues:
+                    send.message.options[FAIR_KEY] = key
             if self.broker.settings.database_url:
                 send.message.options[SENT_AT] = int((self.broker.clock() + send.delay) * 1e6)
 

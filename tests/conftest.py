@@ -21,6 +21,10 @@ LOG_TAIL = 20_000
 OWN_SETTINGS = ("JOBS_", "RABBITMQ_", "ERL_", "SENTRY_", "OTEL_", "AWS_")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--broker", choices=["rabbitmq", "sqs"], default="rabbitmq", help="What `app` runs on.")
+
+
 def pytest_configure(config):
     """The caller's own settings must never lead a test to the caller's own servers."""
     for name in list(os.environ):
@@ -200,10 +204,10 @@ def database_app(database_url, app):
 
 
 @pytest.fixture(scope="module", params=["postgresql", "sqlite"])
-def module_database_app(request, tmp_path_factory, shared_rabbitmq, redis_url):
+def module_database_app(request, tmp_path_factory, shared_broker, redis_url):
     with (
         new_database(request, tmp_path_factory) as url,
-        shared_app("module", tmp_path_factory, shared_rabbitmq, redis_url) as app,
+        shared_app("module", tmp_path_factory, shared_broker, redis_url) as app,
     ):
         app.env["JOBS_DATABASE_URL"] = url
         yield app
@@ -231,23 +235,41 @@ def proxy():
 
 
 @contextmanager
-def shared_app(namespace, tmp_path_factory, rabbitmq, redis_url):
+def shared_app(namespace, tmp_path_factory, broker, redis_url):
     with ExitStack() as stack:
         stack.callback(clean_redis, redis_url, namespace)
-        stack.callback(clean_broker, rabbitmq, namespace)
         directory = tmp_path_factory.mktemp("app")
-        yield stack.enter_context(closing(App(directory, rabbitmq.url, redis_url, namespace)))
+        if isinstance(broker, RabbitMQ):
+            stack.callback(clean_broker, broker, namespace)
+            yield stack.enter_context(closing(App(directory, broker.url, redis_url, namespace)))
+        else:
+            from support.sqs import SqsApp  # Most runs need not wait for boto3 to load.
+
+            yield stack.enter_context(closing(SqsApp(directory, broker, redis_url, namespace)))
+
+
+@pytest.fixture(scope="session")
+def shared_broker(request):
+    return request.getfixturevalue(
+        "shared_moto" if request.config.option.broker == "sqs" else "shared_rabbitmq"
+    )
 
 
 @pytest.fixture
-def app(tmp_path_factory, shared_rabbitmq, redis_url):
-    with shared_app("test", tmp_path_factory, shared_rabbitmq, redis_url) as app:
+def sqs_app(tmp_path_factory, shared_moto, redis_url):
+    with shared_app("test", tmp_path_factory, shared_moto, redis_url) as app:
+        yield app
+
+
+@pytest.fixture
+def app(tmp_path_factory, shared_broker, redis_url):
+    with shared_app("test", tmp_path_factory, shared_broker, redis_url) as app:
         yield app
 
 
 @pytest.fixture(scope="module")
-def module_app(tmp_path_factory, shared_rabbitmq, redis_url):
-    with shared_app("module", tmp_path_factory, shared_rabbitmq, redis_url) as app:
+def module_app(tmp_path_factory, shared_broker, redis_url):
+    with shared_app("module", tmp_path_factory, shared_broker, redis_url) as app:
         yield app
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import queue as queues
 import time
 from abc import ABC, abstractmethod
@@ -136,6 +137,9 @@ class Backend(ABC):
     name: str
     entrances_title = "Topics"  # What the dashboard calls its `entrances`.
     delay_step: float  # Delays are rounded up to this many seconds.
+    fair_queues = False  # Whether it shares a queue between the `fair_key`s of its jobs.
+    longest_retention = math.inf  # Seconds after which it deletes a dead letter, whatever the letter asks.
+    readers_take_turns = True  # Whether it lets in one reader of dead letters at a time.
 
     @abstractmethod
     def declare(self, queues: Sequence[WorkQueue]) -> None:
@@ -192,7 +196,8 @@ class Backend(ABC):
         if "topic" in address:
             return msgspec.convert(address, OutgoingEvent)
         queue = queue_named(address["queue"], address["partitions"])
-        return OutgoingJob(queue=queue, priority=address["priority"], order_key=address["order_key"])
+        keys = {"order_key": address["order_key"], "fair_key": address.get("fair_key")}
+        return OutgoingJob(queue=queue, priority=address["priority"], **keys)
 
     @property
     @abstractmethod
@@ -240,7 +245,7 @@ class Backend(ABC):
 
     @abstractmethod
     def dead_letters(self, queue: str) -> AbstractContextManager[Reading]:
-        """Read all of a queue's dead letters, after any other reader has finished."""
+        """Read all of a queue's dead letters."""
 
     # The rest is optional.
 

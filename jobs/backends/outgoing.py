@@ -11,6 +11,8 @@ from jobs.core import dead_letter, retry_state, sensitive
 from jobs.core.envelope import headers_of
 from jobs.core.queues import WorkQueue
 
+FAIR_KEY = "fair_key"  # The option that names a job's tenant, for a broker with fair queues.
+
 
 class Outgoing(msgspec.Struct, kw_only=True, eq=False):
     body: bytes = b""
@@ -23,6 +25,7 @@ class OutgoingJob(Outgoing, kw_only=True):
     queue: WorkQueue
     priority: int = 0  # A negative one overtakes the backlog.
     order_key: str | None = None
+    fair_key: str | None = None
 
     @classmethod
     def of(
@@ -38,7 +41,10 @@ class OutgoingJob(Outgoing, kw_only=True):
         if state is not None:
             headers = {retry_state.HEADER: state, **(headers or {})}
         priority, key = options.get("priority", 0), options.get("order_key")
-        return cls(queue=queue, body=body, headers=headers, due=due, priority=priority, order_key=key)
+        job = cls(queue=queue, body=body, headers=headers, due=due, priority=priority, order_key=key)
+        if FAIR_KEY in options:
+            job.fair_key = str(options[FAIR_KEY])
+        return job
 
 
 class OutgoingEvent(Outgoing, kw_only=True):

@@ -19,8 +19,13 @@ from jobs.dev import session
     show_default=f"127.0.0.1:{session.DASHBOARD_PORT}",
     help="The dashboard's address.",
 )
-def command(modules: tuple[str, ...], bind: str | None) -> None:
-    """Start RabbitMQ, Redis, the dashboard, and a worker that restarts when a Python file changes.
+@click.option(
+    "--broker",
+    type=click.Choice(["rabbitmq", "sqs"], case_sensitive=False),
+    help="The broker to start. For SQS it is an emulator, which any sqs:// URL then leads to.",
+)
+def command(modules: tuple[str, ...], bind: str | None, broker: str | None) -> None:
+    """Start a broker, Redis, the dashboard, and a worker that restarts when a Python file changes.
 
     A server whose URL is configured is used instead of being started.
     """
@@ -28,4 +33,4 @@ def command(modules: tuple[str, ...], bind: str | None) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        session.run(modules, bind, click.echo)
+        session.run(modules, bind, click.echo, broker)

@@ -6,13 +6,14 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from types import ModuleType
 from typing import Any
 
 import click
 
 from jobs.app import loader
-from jobs.backends.rabbitmq import bindings
-from jobs.backends.rabbitmq.backend import RabbitMQBackend
+from jobs.app.broker import Broker
+from jobs.backends.subscribed import Subscribed
 from jobs.core.errors import ConfigError, RedisUnavailable
 from jobs.core.logs import printable
 from jobs.core.queues import GROUP
@@ -27,15 +28,22 @@ _TOPICS_SHOWN = 10
 @click.option("--prune", is_flag=True, help="Remove the stale bindings. Do it once a deploy has finished.")
 @click.option("--remove", multiple=True, metavar="GROUP", help="Unbind a group that no code has any more.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def command(modules: tuple[str, ...], prune: bool, remove: tuple[str, ...], as_json: bool) -> None:
+@click.option("--terraform", is_flag=True, help="Print all that MODULE needs on AWS, and change nothing.")
+def command(
+    modules: tuple[str, ...], prune: bool, remove: tuple[str, ...], as_json: bool, terraform: bool
+) -> None:
     """Show who subscribes to what, where each filter runs, and which bindings are stale.
 
     A binding is stale if MODULE no longer declares it. For a group that MODULE lacks, or with no MODULE, the
     worker that started last decides.
     """
     broker = loader.load(modules)
-    if not isinstance(backend := broker.backend, RabbitMQBackend):
-        raise ConfigError(f"This command is for RabbitMQ, and the broker is {backend.name}.")
+    if terraform:
+        if prune or remove or as_json:
+            raise click.UsageError("--terraform takes no other option.")
+        click.echo(_terraform(broker), nl=False)
+        return
+    backend, bindings = broker.backend, _bindings(broker)
     found = bindings.survey(backend, broker.queues.values())
     removed = [_find(found, name.strip()) for name in remove]
     for each in removed:
@@ -61,7 +69,28 @@ def command(modules: tuple[str, ...], prune: bool, remove: tuple[str, ...], as_j
     click.echo(json.dumps(result, indent=2) if as_json else printable("\n".join(_lines(result))))
 
 
-def _find(found: list[bindings.Subscribed], name: str) -> bindings.Subscribed:
+def _bindings(broker: Broker) -> ModuleType:
+    """Each is imported with its broker's client."""
+    if broker.backend.name == "SQS":
+        from jobs.backends.sqs import bindings as on_sqs
+
+        return on_sqs
+    from jobs.backends.rabbitmq import bindings
+
+    return bindings
+
+
+def _terraform(broker: Broker) -> str:
+    if broker.backend.name != "SQS":
+        raise ConfigError(
+            "--terraform is for SQS. Set JOBS_BROKER_URL to sqs://REGION, as in sqs://eu-west-1."
+        )
+    from jobs.backends.sqs import terraform
+
+    return terraform.render(broker.settings, broker.served())
+
+
+def _find(found: list[Subscribed[Any]], name: str) -> Subscribed[Any]:
     for each in found:
         if each.queue in (name, GROUP + name):
             return each

@@ -8,7 +8,7 @@ from __future__ import annotations
 import sqlalchemy as sa
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, Text
 
-REVISION = "0002"
+REVISION = "0003"
 VERSION_TABLE = "jobs_version"
 Serial = BigInteger().with_variant(Integer, "sqlite")
 
@@ -247,4 +247,18 @@ fan_in_members = sa.Table(
     Column("step", Text, primary_key=True),
     Column("kind", Text, nullable=False),
     Column("value", Text, nullable=False),
+)
+
+# The dead letters that the broker would have deleted by now, or soon.
+dead_letters = sa.Table(
+    "jobs_dead_letters",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    Column("namespace", Text, nullable=False),
+    Column("queue", Text, nullable=False),
+    Column("body", LargeBinary, nullable=False),
+    Column("headers", LargeBinary, nullable=False),
+    Column("expires_at", Double, nullable=False),
+    sa.Index("jobs_dead_letters_queue", "namespace", "queue", "id"),
+    sqlite_autoincrement=True,
 )

@@ -10,7 +10,7 @@ from jobs.backends.base import Delivery, Reading
 from jobs.core import dead_letter, sensitive
 from jobs.dead.letter import Letter, decrypted, shown
 from jobs.dead.selection import Selection
-from jobs.inspection import depths
+from jobs.inspection import dead_queues, depths
 
 Progress = Callable[[int, int], object]
 _TELL_EVERY = 250
@@ -44,7 +44,7 @@ class Reader:
         # The count has to be in Redis before the first letter leaves the broker's own count.
         (depth,) = self.broker.backend.dead_depths([queue])
         counting = not depth or bool(depth.consumers) or depths.note_held(self.broker, queue, depth.ready)
-        with self.broker.backend.dead_letters(queue) as reading:
+        with dead_queues.read(self.broker, queue) as reading:
             yield Hold(self, queue, reading, counting)
 
     def tell(self, queue: str, unread: int) -> None:

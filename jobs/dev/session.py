@@ -17,11 +17,13 @@ from pathlib import Path
 
 from jobs.app.settings import DEFAULTS
 from jobs.core.settings import address
+from jobs.dev.aws import Moto
 from jobs.dev.process import HOST, free_port, is_listening
 from jobs.dev.programs import SetupError, cache_directory
 from jobs.dev.servers import RabbitMQ, Redis
 
 DASHBOARD_PORT = 9190
+_EMULATOR_PORT = 9324
 _SERVERS: dict[str, tuple[type[RabbitMQ | Redis], int]] = {
     "JOBS_BROKER_URL": (RabbitMQ, 5672),
     "JOBS_REDIS_URL": (Redis, 6379),
@@ -34,7 +36,9 @@ print("\\n" + json.dumps({name: ",".join(value) if isinstance(value, (list, tupl
                          for name, value in given.items() if isinstance(value, (str, list, tuple))}))"""
 
 
-def run(modules: Sequence[str], dashboard: str | None, say: Callable[[str], None]) -> None:
+def run(
+    modules: Sequence[str], dashboard: str | None, say: Callable[[str], None], broker: str | None = None
+) -> None:
     """Returns only by an exception, such as KeyboardInterrupt."""
     if missing := [
         name for name in ("watchfiles", "waitress", "flask", "alembic") if find_spec(name) is None
@@ -46,8 +50,13 @@ def run(modules: Sequence[str], dashboard: str | None, say: Callable[[str], None
     environment = dict(os.environ) | (_settings_of(modules) if has_app else {})
     with ExitStack() as stack:
         home = cache(lambda: stack.enter_context(_home()))
-        own_broker = not environment.get("JOBS_BROKER_URL", "").strip()
-        _start_servers(environment, stack, home, say)
+        configured = environment.get("JOBS_BROKER_URL", "").strip()
+        if broker and configured and ("sqs:" in configured[:6].lower()) != (broker == "sqs"):
+            raise SetupError(f"--broker {broker} does not fit the broker_url that is configured. Remove one.")
+        own_broker = broker == "sqs" or not configured
+        if broker == "sqs":
+            _start_emulator(environment, stack, home, say)
+        _start_servers(environment, stack, home, say, skip="JOBS_BROKER_URL" if broker == "sqs" else "")
         if own_broker:  # The jobs of a broker that others use must not be held in a file here.
             _choose_database(environment, home, say)
         dashboard = dashboard or f"{HOST}:{_usual_port(DASHBOARD_PORT)}"
@@ -73,12 +82,30 @@ def _settings_of(modules: Sequence[str]) -> dict[str, str]:
     return {f"JOBS_{name.upper()}": value for name, value in given.items() if name in DEFAULTS}
 
 
-def _start_servers(
+def _start_emulator(
     environment: dict[str, str], stack: ExitStack, home: Callable[[], Path], say: Callable[[str], None]
 ) -> None:
+    server = stack.enter_context(Moto(home() / "moto", port=_usual_port(_EMULATOR_PORT)))
+    variables = {"JOBS_BROKER_URL": environment.get("JOBS_BROKER_URL", "").strip() or server.url}
+    variables |= server.variables()
+    environment |= variables
+    say(f"SQS: moto at {server.endpoint}, which forgets its messages when it stops")
+    say(f"  For your application: export {shlex.join(f'{name}={v}' for name, v in variables.items())}")
+
+
+def _start_servers(
+    environment: dict[str, str],
+    stack: ExitStack,
+    home: Callable[[], Path],
+    say: Callable[[str], None],
+    skip: str,
+) -> None:
     for variable, (kind, usual) in _SERVERS.items():
+        if variable == skip:
+            continue
         if url := environment.get(variable, "").strip():
-            say(f"{kind.__name__}: using the configured one at {address(url.split(',')[-1])}")
+            name = "SQS" if url.lower().startswith("sqs:") else kind.__name__
+            say(f"{name}: using the configured one at {address(url.split(',')[-1])}")
             continue
         server = kind(home() / kind.__name__.lower(), port=_usual_port(usual))
         stack.enter_context(server)

@@ -10,6 +10,7 @@ from jobs.backends.base import Depth
 from jobs.core.errors import ConfigError, RedisUnavailable
 from jobs.core.queues import full_name
 from jobs.core.text import suggest
+from jobs.inspection import dead_queues
 
 _HELD_SECONDS = 86400
 _LONGEST_NAME = 150
@@ -35,7 +36,8 @@ def dead_counts(broker: Broker, queues: Sequence[str]) -> dict[str, int | None]:
         if depth and depth.consumers:
             held = _held(broker, queue)
             counts[queue] = None if held is None else max(held, depth.ready)
-    return counts
+    old = dead_queues.archived(broker)
+    return {name: None if n is None or old is None else n + old.get(name, 0) for name, n in counts.items()}
 
 
 def note_held(broker: Broker, queue: str, count: int) -> bool:

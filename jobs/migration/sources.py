@@ -58,6 +58,8 @@ def open_source(url: str | None, settings: Settings, redis_namespace: str) -> So
 
 class RabbitSource:
     def __init__(self, settings: Settings) -> None:
+        if not settings.broker_urls[0].startswith("amqp"):
+            raise ConfigError("Dramatiq's messages are read from RabbitMQ or Redis. Name one with --from.")
         self._client = Client(settings)
 
     def discover(self) -> None:

@@ -32,7 +32,7 @@ from jobs.core.queues import Broadcast
 from jobs.core.text import shorten
 from jobs.execution.executor import Executor
 from jobs.execution.plans import Plan
-from jobs.inspection import snapshots
+from jobs.inspection import dead_queues, snapshots
 from jobs.inspection.trends import SPACING
 from jobs.middleware.holding import Holding
 from jobs.middleware.poison import PoisonFence
@@ -291,6 +291,9 @@ class Worker:
             *(Periodic("hooks", partial(self._tick, hook), 1) for hook in broker.hooks("each_second")),
             *([Periodic("partitions", self._share, assignment.BEAT)] if self._assignment.queues else []),
         ]
+        if dead_queues.need_tending(broker):
+            tend = partial(dead_queues.tend, broker, [queue.name for queue in self.queues])
+            self._chores.append(Periodic("letters", tend, dead_queues.TEND_EVERY, first=1))
         for chore in self._chores:
             chore.start()
 

@@ -1,4 +1,4 @@
-"""What every backend must do. Each test speaks only the seam, and runs in memory and on RabbitMQ."""
+"""What every backend must do. Each test speaks only the seam, and runs in memory, on RabbitMQ and on SQS."""
 
 import json
 import sys
@@ -85,7 +85,13 @@ def rabbitmq(app):
         yield Side(real, time.time, time.sleep)
 
 
-@pytest.fixture(params=["memory", "rabbitmq"])
+@pytest.fixture
+def sqs(aws):
+    with closing(backends.connect(read_settings({"broker_url": aws.url, "namespace": "test"}))) as real:
+        yield Side(real, time.time, time.sleep)
+
+
+@pytest.fixture(params=["memory", "rabbitmq", "sqs"])
 def side(request):
     return request.getfixturevalue(request.param)
 
@@ -196,6 +202,9 @@ def test_dead_letters_are_read_removed_and_expire(side):
         story = dead_letter.Story(id=id, queue="a", reason="error")
         side.store(OutgoingLetter.of(queue, story, b"\xff\n", retention))
     side.wait(0.05)
+    if side.backend.name == "SQS":  # It drops an expired letter when that is read.
+        with side.backend.dead_letters("a") as reading:
+            assert len(list(reading)) == 2
     side.expect_dead(queue, 2)
     with side.backend.dead_letters("a") as reading:
         assert reading.total == 2
@@ -208,19 +217,20 @@ def test_dead_letters_are_read_removed_and_expire(side):
 
 def test_an_event_reaches_each_subscription_once(side):
     every = side.queue("group:every", patterns=["a.*", "*.b"])
-    picky = side.queue("group:picky", partitions=1, patterns="a.#", where={"region": ["EU"]})
+    picky = side.queue("group:picky", partitions=2, patterns="a.#", where={"region": ["EU"]})
     news = side.queue("broadcast:news", patterns="a.b")
     heard, own = [], side.consume(news, "private")[1]
     stop = side.backend.listen(Interest.of("listener", "c", None, None), heard.append)
     assert side.publish("a.b", attributes={"region": "EU"}, order_key="k")
     assert side.publish("a.c", attributes={"region": "US"})
     assert side.publish("c")
-    assert not side.publish("a")
+    can_tell = side.backend.name != "SQS"  # SNS does not say whether anybody has subscribed.
+    assert side.publish("a") != can_tell
     assert bodies(side.consume(every)[1], 2) == [b"a.b", b"a.c"]
     assert bodies(side.consume(picky, "ordered")[1], 1) == bodies(own, 1) == [b"a.b"]
     assert bodies(heard, 1) == [b"c"]
     stop()
-    assert not side.publish("c")
+    assert side.publish("c") != can_tell
 
 
 def test_a_message_outlasts_the_outbox(side):
@@ -246,5 +256,5 @@ def test_a_broker_needs_only_a_folder_of_its_own(tmp_path, monkeypatch, request)
     monkeypatch.setattr(backends, "__path__", [*backends.__path__, str(tmp_path)])
     request.addfinalizer(lambda: sys.modules.pop("jobs.backends.pigeon"))
     assert backends.connect(read_settings({"broker_url": "pigeon://a,b"})).broker_urls == ("pigeon://a", "b")
-    with pytest.raises(ConfigError, match="amqp:// or amqps:// or pigeon://"):
+    with pytest.raises(ConfigError, match="amqp:// or amqps:// or sqs:// or pigeon://"):
         read_settings({"broker_url": "kafka://a"})
