@@ -33,6 +33,8 @@ services:
     environment:
       RABBITMQ_DEFAULT_USER: shop
       RABBITMQ_DEFAULT_PASS: ${RABBITMQ_PASSWORD:-shop}
+      # Or else a crash can hold up a delayed job for six minutes.
+      RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS: -rabbit dead_letter_worker_publisher_confirm_timeout 10000
     ports: ["127.0.0.1:15672:15672"]
     volumes: ["rabbitmq:/var/lib/rabbitmq"]
     stop_grace_period: 60s

@@ -23,16 +23,6 @@ WORKERS = 3
 HEARTBEAT = 3  # Seconds. Short, so that a stall or a freeze of ten seconds costs the connection.
 # A node that starts reads its whole write-ahead log, so a short one keeps the run short.
 CONFIG = [f"raft.wal_max_size_bytes = {32 * 2**20}"]
-# A delayed job that is between two queues when a node crashes is forwarded again after this many milliseconds.
-ADVANCED_CONFIG = "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 10000}]}]."
-
-
-def make_cluster(directory: Path, nodes: int = 3) -> Cluster:
-    cluster = Cluster(directory, nodes, config=CONFIG)
-    for node in cluster.nodes:
-        node.directory.mkdir(parents=True, exist_ok=True)
-        (node.directory / "advanced.config").write_text(f"{ADVANCED_CONFIG}\n")
-    return cluster
 
 
 class Rig:
@@ -41,7 +31,7 @@ class Rig:
     def __init__(self, stack: ExitStack, directory: Path, nodes: int, kinds: tuple[str, ...]) -> None:
         self._stack = stack
         self.directory = directory
-        self.cluster = make_cluster(directory / "cluster", nodes)
+        self.cluster = Cluster(directory / "cluster", nodes, config=CONFIG)
         self.redis = Redis(directory / "redis")
         for server in (self.cluster, self.redis):
             stack.callback(server.start().kill)

@@ -15,7 +15,6 @@ import psycopg
 
 import jobs
 from benchmarks.faults.breakages import deal
-from benchmarks.faults.rig import ADVANCED_CONFIG
 from benchmarks.held.breaking import Victims
 from benchmarks.held.rig import Rig
 from benchmarks.publishing import table
@@ -96,7 +95,6 @@ def run(rig: Rig, count: int, seed: int, patience: float = 300) -> Verdict:
     dice, in_flight = Random(seed), defaultdict(list)
     waves = [range(first, min(first + WAVE, count)) for first in range(0, count, WAVE)]
     plan = list(islice(deal(FAULTS, dice), len(waves)))
-    (rig.rabbitmq.directory / "advanced.config").write_text(ADVANCED_CONFIG)  # It is read after each kill.
     with rig.app(TASKS) as app, ThreadPoolExecutor(WAVE) as pool:
         saga, victims = app.load().saga, Victims(rig, app, dice, *PROCESSES)
         time.sleep(2)  # RabbitMQ forgets a younger queue when it is killed.

@@ -23,6 +23,8 @@ REDIS_PACKAGE = "redis-server=8"
 _ERLANG_FLAGS = (
     "+sbwt none +sbwtdcpu none +sbwtdio none -kernel inet_dist_use_interface {127,0,0,1} -start_epmd false"
 )
+# After a crash, a delayed job that was between two queues waits for up to two turns of this timer: 180 s by default.
+ADVANCED_CONFIG = "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 10000}]}].\n"
 _PLAIN_LOG = ("log.console = true", "log.console.use_colors = off", "log.file = false")
 
 
@@ -164,6 +166,7 @@ class RabbitMQ(Server):
     def prepare(self) -> None:
         super().prepare()
         (self.directory / "rabbitmq.conf").write_text("\n".join(self.config) + "\n")
+        (self.directory / "advanced.config").write_text(ADVANCED_CONFIG)
         (self.directory / "enabled_plugins").write_text(f"[{','.join(self.plugins)}].\n")
         self.epmd.start()
 

@@ -132,6 +132,9 @@ def test_rabbitmq_keeps_messages_over_a_kill_and_serves_tls(tmp_path, make_app):
         node.start()
         assert listening_hosts(processes_in(tmp_path)) <= {"127.0.0.1", "::1"}
         wait_until(lambda: app.depth("kept") == 1)
+        assert "10000" in node.ctl(
+            "eval", "application:get_env(rabbit, dead_letter_worker_publisher_confirm_timeout)."
+        )
         parameters = pika.URLParameters(node.tls_url)
         parameters.ssl_options = pika.SSLOptions(ssl.create_default_context(cafile=tls.ca), "127.0.0.1")
         with pika.BlockingConnection(parameters) as connection:

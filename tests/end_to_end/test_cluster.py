@@ -7,7 +7,8 @@ import pytest
 
 import jobs
 from benchmarks import ROOT
-from benchmarks.faults.rig import ADVANCED_CONFIG, make_cluster
+from benchmarks.faults.rig import CONFIG
+from jobs.dev.servers import ADVANCED_CONFIG, Cluster
 from support import wait_until
 
 TASKS = """
@@ -29,7 +30,7 @@ TASKS = """
 
 @pytest.fixture
 def cluster(tmp_path):
-    cluster = make_cluster(tmp_path / "cluster").start()
+    cluster = Cluster(tmp_path / "cluster", config=CONFIG).start()
     yield cluster
     cluster.kill()
 

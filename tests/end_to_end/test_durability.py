@@ -57,7 +57,11 @@ def test_killing_workers_and_the_broker_loses_none_of_twenty_thousand_jobs(make_
     def missing():
         return accepted - {record["number"] for record in app.records("done")}
 
-    wait_until(lambda: not missing(), 220, lambda: f"lost: {sorted(missing())[:20]}", interval=0.5)
+    def whereabouts():
+        queues = own_rabbitmq.ctl("list_queues", "name", "messages").splitlines()
+        return f"lost: {sorted(missing())[:20]}, with {[each for each in queues if each.split()[-1] != '0']}"
+
+    wait_until(lambda: not missing(), 220, whereabouts, interval=0.5)
     assert app.depth("default:dead") == 0
 
 
