@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Tests mostly wait, so three run at once, each with servers of its own.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-long test-all test-oldest test-newest check format venv venv-benchmarks pin
+.PHONY: demo test test-slow test-long test-sqs test-all test-oldest test-newest check format venv venv-benchmarks pin
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,10 @@ test-slow: $(READY)
 
 test-long: $(READY)
 	$(PYTEST) -m long $(ARGS)
+
+# The same tests of behaviour, on an emulator of SQS.
+test-sqs: $(READY)
+	$(PYTEST) --broker sqs -m "not long and not rabbitmq" tests/middleware tests/workflows tests/dead $(ARGS)
 
 test-all: $(READY)
 	$(PYTEST) $(ARGS)

@@ -24,13 +24,13 @@ def commit() -> str:
     return done.stdout.strip() or "unknown"
 
 
-def conditions(*packages: str) -> str:
+def conditions(*packages: str, broker: str = "") -> str:
     """A sentence on when and where a measurement is taken. Call it before the work, for the load average."""
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     software = [
         f"Python {platform.python_version()}",
-        f"RabbitMQ {os.environ.get('RABBITMQ_VERSION') or DEFAULT_RABBITMQ_VERSION}",
+        broker or f"RabbitMQ {os.environ.get('RABBITMQ_VERSION') or DEFAULT_RABBITMQ_VERSION}",
         *(f"{package} {version(package)}" for package in packages),
     ]
     return (

@@ -15,6 +15,7 @@ from jobs.dev.servers import RabbitMQ, Redis
 from support import wait_until
 from support.app import App
 from support.cleaning import clean_broker, clean_redis
+from support.elasticmq import ElasticMQ
 from support.proxy import Proxy
 
 LOG_TAIL = 20_000
@@ -22,7 +23,9 @@ OWN_SETTINGS = ("JOBS_", "RABBITMQ_", "ERL_", "SENTRY_", "OTEL_", "AWS_")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--broker", choices=["rabbitmq", "sqs"], default="rabbitmq", help="What `app` runs on.")
+    parser.addoption(
+        "--broker", choices=["rabbitmq", "sqs", "elasticmq"], default="rabbitmq", help="What `app` runs on."
+    )
 
 
 def pytest_configure(config):
@@ -250,14 +253,20 @@ def shared_app(namespace, tmp_path_factory, broker, redis_url):
 
 @pytest.fixture(scope="session")
 def shared_broker(request):
-    return request.getfixturevalue(
-        "shared_moto" if request.config.option.broker == "sqs" else "shared_rabbitmq"
-    )
+    kind = request.config.option.broker
+    return request.getfixturevalue("shared_moto" if kind == "sqs" else f"shared_{kind}")
+
+
+@pytest.fixture(scope="session")
+def shared_elasticmq(tmp_path_factory):
+    with ElasticMQ(tmp_path_factory.mktemp("elasticmq")) as server:
+        yield server
 
 
 @pytest.fixture
-def sqs_app(tmp_path_factory, shared_moto, redis_url):
-    with shared_app("test", tmp_path_factory, shared_moto, redis_url) as app:
+def sqs_app(request, tmp_path_factory, redis_url):
+    emulator = "shared_elasticmq" if request.config.option.broker == "elasticmq" else "shared_moto"
+    with shared_app("test", tmp_path_factory, request.getfixturevalue(emulator), redis_url) as app:
         yield app
 
 

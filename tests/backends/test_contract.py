@@ -86,8 +86,10 @@ def rabbitmq(app):
 
 
 @pytest.fixture
-def sqs(aws):
-    with closing(backends.connect(read_settings({"broker_url": aws.url, "namespace": "test"}))) as real:
+def sqs(sqs_app):
+    with closing(
+        backends.connect(read_settings({"broker_url": sqs_app.broker_url, "namespace": "test"}))
+    ) as real:
         yield Side(real, time.time, time.sleep)
 
 

@@ -118,6 +118,7 @@ def test_an_edited_event_keeps_its_earlier_body_and_takes_no_other_queue(app):
 
 
 @pytest.mark.slow
+@pytest.mark.rabbitmq
 def test_a_job_too_large_for_its_earlier_arguments_keeps_the_error_and_says_so(app, caplog):
     first = bury("x" * (MAX_BYTES // 2))
     jobs.dead.replay(first.id, args=["1", "y" * (MAX_BYTES // 2)])

@@ -250,6 +250,7 @@ def test_a_scan_can_act_on_each_letter(app, ids):
     assert [jobs.dead.discard(letter.id).count for letter in jobs.dead.scan()] == [1] * 5
 
 
+@pytest.mark.rabbitmq
 def test_export_keeps_every_byte_and_every_letter(app, ids):
     app.publish_raw("pay", b"\xff\xfe not JSON\n")
     dead_total(6)

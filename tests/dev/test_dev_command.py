@@ -49,3 +49,15 @@ def test_it_starts_and_stops_its_own_servers_and_avoids_taken_ports(app, tmp_pat
     assert dev.stop() == 0
     del urls["JOBS_DATABASE_URL"]
     assert not any(is_listening(int(re.search(r":(\d+)", url)[1])) for url in urls.values())
+
+
+@pytest.mark.slow
+def test_it_starts_an_emulator_of_sqs(make_app, redis_url, tmp_path):
+    app = make_app(None, redis_url)
+    app.write(TASKS.format(word="greeted"))
+    options = ["--broker", "sqs", "--bind", f"127.0.0.1:{free_port()}"]
+    dev = app.start_cli("dev", "tasks", *options, env={"XDG_CACHE_HOME": tmp_path})
+    dev.wait_for_log("Worker ready", timeout=120)
+    app.cli("send", "greet", env=dict(re.findall(r"((?:AWS|JOBS)_\w+)='?([^\s']+)", dev.log)), check=True)
+    app.wait_for("greeted")
+    assert dev.stop() == 0

@@ -76,6 +76,7 @@ def of_kind(kind, spans):
     return [span for span in spans if span["kind"] == kind]
 
 
+@pytest.mark.rabbitmq
 def test_each_attempt_is_a_consumer_span_under_the_producer_span(traced):
     tenant = (
         "from opentelemetry import baggage, context; context.attach(baggage.set_baggage('tenant', 'acme'))"
@@ -134,6 +135,7 @@ def test_an_async_job_is_the_parent_of_its_own_spans_and_sends(traced):
     assert chain == ["PRODUCER", "CONSUMER", "INTERNAL", "PRODUCER", "CONSUMER"]
 
 
+@pytest.mark.rabbitmq
 def test_an_event_has_one_producer_span_and_a_consumer_span_for_each_group(traced):
     _, *spans = request(traced, "jobs.publish('orders.paid', {})", 3)
     (publish,) = of_kind("PRODUCER", spans)

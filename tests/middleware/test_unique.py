@@ -97,6 +97,7 @@ def test_a_refused_or_overflowed_job_leaves_no_mark(app, tasks):
 
 
 @pytest.mark.slow
+@pytest.mark.rabbitmq
 def test_in_doubt_it_sends(app, proxy):
     broker, redis = proxy(app.broker_url), proxy(app.redis_url)
     app.write(TASKS)

@@ -7,7 +7,7 @@ import boto3
 import pytest
 
 from jobs.backends.sqs.names import Names
-from jobs.dev.aws import REGION
+from jobs.dev.aws import REGION, Moto
 from support.app import App
 
 # What a killed worker had, or a poll that it left open, comes back soon.
@@ -25,14 +25,18 @@ class SqsApp(App):
         super().__init__(directory, URL, redis_url, namespace)
         self.names, self.endpoint = Names(namespace), emulator.endpoint
         self.sqs, self.sns = (aws_client(service, emulator.endpoint) for service in ("sqs", "sns"))
+        self._has_sns = type(emulator) is Moto
         self._patches = pytest.MonkeyPatch()
-        for name, value in emulator.variables().items():
-            self._patches.setenv(name, value)
+        self._set(emulator.variables() | {"JOBS_SEND_TIMEOUT": "60s"})  # moto is slow.
 
     def reach_through(self, endpoint):
         """Lead this process, and those that it starts from now on, to a proxy."""
-        for name in ("", "_SQS", "_SNS", "_S3"):
-            self._patches.setenv(f"AWS_ENDPOINT_URL{name}", endpoint)
+        self._set({f"AWS_ENDPOINT_URL{name}": endpoint for name in ("", "_SQS", "_SNS", "_S3")})
+
+    def _set(self, variables):
+        self.env |= variables
+        for name, value in variables.items():
+            self._patches.setenv(name, value)
 
     def url(self, queue="default"):
         """It takes the names that RabbitMQ has, such as "default:dead", and "default:ordered"."""
@@ -82,7 +86,7 @@ class SqsApp(App):
         self._patches.undo()
         for url in self.sqs.list_queues(QueueNamePrefix=self.names.prefix).get("QueueUrls", ()):
             self.sqs.delete_queue(QueueUrl=url)
-        for topic in self.sns.list_topics()["Topics"]:
+        for topic in self.sns.list_topics()["Topics"] if self._has_sns else ():
             if topic["TopicArn"].rpartition(":")[2].startswith(self.names.prefix):
                 self.sns.delete_topic(**topic)
 

@@ -99,6 +99,7 @@ def test_then_goes_with_neither(member, callback):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES, ids=str)
+@pytest.mark.rabbitmq
 def test_an_old_worker_leaves_the_choice_to_a_new_one(app, release, tmp_path_factory):
     app.write("""
         import jobs, ledger
