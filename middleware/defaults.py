@@ -19,6 +19,7 @@ from jobs.middleware.fan_in import FanIn
 from jobs.middleware.history import History
 from jobs.middleware.holding import Holding
 from jobs.middleware.idempotency import Idempotency
+from jobs.middleware.large_bodies import LargeBodies
 from jobs.middleware.metrics import Metrics
 from jobs.middleware.on_dead import OnDead
 from jobs.middleware.ordering import Ordering
@@ -51,6 +52,7 @@ def defaults(broker: Broker) -> list[dramatiq.Middleware]:
     fences = [Ordering(), Control(), Expiry(), PoisonFence()]
     breaker, concurrency, rate = CircuitBreaker(), ConcurrencyLimit(), RateLimit()
     holding = Holding([rate, concurrency, breaker])
-    guards = [holding, breaker, Idempotency(), concurrency, rate, Unique(), Backpressure(), Steps()]
+    guards = [breaker, Idempotency(), concurrency, rate, Unique(), Backpressure(), Steps()]
     from_dramatiq = [AgeLimit(), TimeLimit(), ShutdownNotifications(), Callbacks(), Pipelines(), Retries()]
-    return [Privacy(), *observers, *fences, *guards, *from_dramatiq, Results(backend=RedisResults(broker))]
+    ours = [Privacy(), *observers, *fences, holding, LargeBodies(), *guards]
+    return [*ours, *from_dramatiq, Results(backend=RedisResults(broker))]

@@ -121,13 +121,21 @@ class Holding(Middleware):
                 self._resting_until = time.monotonic() + _PATIENCE
         raise DatabaseUnavailable(self._outage)
 
+    def has_keys(self, job: Job) -> bool:
+        """Whether its line depends on its arguments."""
+        terms = self.actors.get(job.actor_name) if job.actor else None
+        return terms is not None and bool(
+            terms.fair_by or any(guard.scope(job.actor_name).keyed for guard in terms.guards)
+        )
+
     def line_of(self, job: Job, order_key: str | None) -> tuple[str, Gate]:
         """A job's key and its gate. The key is its `fair_by`, or else its order's, or else its first limit's."""
         key, terms = order_key, self.actors.get(job.actor_name) if job.actor else None
         scopes: tuple[tuple[str, str, str], ...] = ()
         try:
             if terms is not None:
-                job.arguments = arguments_of(job.actor, job.message, partial=True)
+                if self.has_keys(job):
+                    job.arguments = arguments_of(job.actor, job.message, partial=True)
                 scopes = tuple(guard.covering(job) for guard in terms.guards)
                 key = terms.fair_by(*job.arguments) if terms.fair_by else key
         except Exception as error:  # Whatever is wrong with the job shows when it runs.

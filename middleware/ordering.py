@@ -13,6 +13,7 @@ from jobs.core.errors import ConfigError, InvalidJob
 from jobs.core.job import Job
 from jobs.core.keys import Key
 from jobs.core.outcomes import Again, Dead, Defer, Outcome
+from jobs.middleware.large_bodies import LargeBodies
 from jobs.middleware.scopes import key_of
 from jobs.redis import holds
 
@@ -57,6 +58,8 @@ class Ordering(Middleware):
             fix = f"Replay it with --to-queue {job.actor.queue_name}."
             return Dead("rejected", f"Its actor is ordered, and {job.queue.name} has no partitions. {fix}")
         if job.ordering is None:  # It was sent without its key. In its partition it at least runs alone.
+            if job.reference is not None and (unread := self.broker.find(LargeBodies).admit(job)):
+                return unread  # type: ignore[no-any-return]
             job.options["order_key"] = self._keys[job.actor_name](*job.arguments)
             return Defer(0.001, "misrouted")
         if "held" in job.state:

@@ -19,7 +19,7 @@ from jobs.backends.base import Backend
 from jobs.client.actor import check_may_move
 from jobs.client.hooks import Middleware, overrides
 from jobs.client.sender import Send, Sender
-from jobs.core import encryption, sensitive
+from jobs.core import encryption, envelope, sensitive
 from jobs.core.counters import Counters
 from jobs.core.durations import check_delay, parse_millis
 from jobs.core.errors import ConfigError, Error, InvalidJob
@@ -42,6 +42,8 @@ from jobs.core.spelling import CELERY_TASK, advice
 from jobs.core.text import suggest
 from jobs.execution import overflow
 from jobs.middleware.defaults import defaults
+from jobs.payloads.purging import purge
+from jobs.payloads.store import Payloads
 from jobs.redis.store import Store
 
 if TYPE_CHECKING:
@@ -83,6 +85,7 @@ class Broker(dramatiq.Broker):
         self._users: Sequence[dramatiq.Middleware] = ()
         self._adopted: list[dramatiq.Middleware] = []
         encryption.keys = lambda: (self._servers or self.servers).settings.encryption_keys
+        envelope.any_size = lambda: self.payloads.enabled
         super().__init__(middleware=[])
         self.actor_options.add("aliases")
         self._defaults = defaults(self)
@@ -114,6 +117,10 @@ class Broker(dramatiq.Broker):
     def database(self) -> Database:
         """Raises ConfigError if there is none."""
         return self.servers.database
+
+    @property
+    def payloads(self) -> Payloads:
+        return self.servers.payloads
 
     def clock(self) -> float:
         """Seconds since the epoch."""
@@ -346,13 +353,8 @@ class Broker(dramatiq.Broker):
 
     def purge(self, queue: WorkQueue) -> int:
         """Delete the jobs that are ready or held, and say how many."""
-        count = self.backend.purge(queue)
-        if self.settings.database_url:
-            database = self.database
-            from jobs.database import lines
-
-            count += lines.purge(database, queue.name)
-        return count
+        database = self.database if self.settings.database_url else None
+        return purge(queue, self.backend, database, self.payloads)
 
     def flush_all(self) -> None:
         for name in self.queues:

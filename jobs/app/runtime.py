@@ -12,7 +12,7 @@ from typing import Any
 import dramatiq
 
 from jobs.app.broker import Broker
-from jobs.core import encryption
+from jobs.core import encryption, envelope
 
 log = logging.getLogger("jobs")
 
@@ -80,7 +80,7 @@ def reset() -> None:
     broker, _broker, dramatiq.broker.global_broker = _broker, None, None
     if broker is not None:
         broker.close()
-    encryption.keys = tuple
+    encryption.keys, envelope.any_size = tuple, bool
 
 
 def _new_lock() -> None:

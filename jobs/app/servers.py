@@ -14,6 +14,7 @@ from jobs.client.recorder import Recorder
 from jobs.core import background
 from jobs.core.errors import ConfigError
 from jobs.core.settings import Settings
+from jobs.payloads.store import Payloads
 from jobs.redis.store import Store
 
 if TYPE_CHECKING:
@@ -55,6 +56,10 @@ class Servers:
             return Database(url, self.settings.namespace, self.clock, throwaway=bool(self.throwaway_url))
         except ImportError as error:
             raise ConfigError(f"database_url needs the extra jobs[database]: {error}.") from error
+
+    @cached_property
+    def payloads(self) -> Payloads:
+        return Payloads(self.settings, self.backend, self.store, self.clock)
 
     @property
     def has_opened_database(self) -> bool:

@@ -14,6 +14,7 @@ from jobs.core.settings import Settings
 from jobs.core.spelling import CELERY_SETTINGS, advice, misspelt
 from jobs.core.tls import read_tls_files
 from jobs.database import urls as database_urls
+from jobs.payloads import files as payload_files
 from jobs.redis import urls as redis_urls
 
 DEFAULTS = {
@@ -26,6 +27,7 @@ DEFAULTS = {
     "database_url": "",
     "history": "",
     "encryption_keys": "",
+    "payload_url": "",
     "namespace": "jobs",
     "actor_names": "function",
     "send_timeout": "10s",
@@ -63,6 +65,7 @@ def read_settings(given: Mapping[str, object]) -> Settings:
         database_url=database_urls.read(get("database_url")),
         history=0.0 if str(get("history")).strip().lower() in ("", "off") else seconds("history"),
         encryption_keys=read_keys(get("encryption_keys")),
+        payload_url=payload_files.read_url(get("payload_url")),
         namespace=_namespace(get("namespace")),
         send_timeout=seconds("send_timeout"),
         dead_retention=seconds("dead_retention"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import queue as queues
 import time
 from abc import ABC, abstractmethod
@@ -253,6 +254,10 @@ class Backend(ABC):
     def alarm(self) -> str | None:
         """The broker's reason, while it takes no messages."""
         return None
+
+    def largest_body(self, message: Outgoing) -> float:
+        """The most bytes, and at least 128 KiB, that leave room for such a message's retry and dead letter."""
+        return math.inf
 
     def own_backlog(self, queue: WorkQueue) -> int | None:
         """The ready copies of a broadcast in this process's private queue, or None if that is unknown."""

@@ -16,6 +16,7 @@ class Outgoing(msgspec.Struct, kw_only=True, eq=False):
     body: bytes = b""
     headers: Mapping[str, Any] | None = None
     due: float = 0.0  # Seconds since the epoch.
+    reference: bytes = b""  # Made ahead of time, to replace a large body once that is in the payload store.
     unrouted: bool = False  # Set before the confirm, if it was an event or a broadcast that nobody wanted.
 
 

@@ -221,6 +221,7 @@ def _print_letter(letter: dead.Letter) -> None:
         "Attempts": letter.attempts,
         "Died": f"{died:%Y-%m-%d %H:%M:%S} UTC, {_age(letter.died_at)} ago" if letter.died_at else None,
         "Key": letter.idempotency_key,
+        "Payload": letter.payload,
         "Error": letter.error,
     }
     if letter.args is None:

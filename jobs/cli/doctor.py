@@ -28,6 +28,7 @@ def command(modules: tuple[str, ...], as_json: bool) -> None:
     """
     broker = loader.load(modules)
     found = [*_on_broker(broker), *checks.redis_server(broker.store)]
+    found += checks.payload_store(broker.payloads, broker.settings.dead_retention)
     findings = sorted(found, key=lambda finding: finding.level != "problem")
     problems = sum(finding.level == "problem" for finding in findings)
     if as_json:

@@ -38,7 +38,7 @@ class Bulk:
         except BaseException:
             self._in_flight.pop(send, sender).finish(send, None, "failed")
             raise
-        self._bytes += len(send.outgoing.body)
+        self._bytes += send.size
         if len(self._in_flight) >= _MOST_IN_FLIGHT or self._bytes >= _MOST_BYTES_IN_FLIGHT:
             while len(self._in_flight) > _MOST_IN_FLIGHT // 2 or self._bytes > _MOST_BYTES_IN_FLIGHT // 2:
                 self._take_answer()
@@ -65,7 +65,7 @@ class Bulk:
         send, error = self._answers.get()
         if send not in self._in_flight:  # Its `add` was interrupted.
             return
-        self._bytes -= len(send.outgoing.body)
+        self._bytes -= send.size
         self._in_flight.pop(send).finish(send, error)
         if error is not None:
             self._failures.append((send, error))

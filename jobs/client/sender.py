@@ -24,6 +24,7 @@ from jobs.core.arguments import Arguments, arguments_of, loosely
 from jobs.core.errors import BrokerUnavailable, Error, InvalidJob, SendTimeout
 from jobs.core.queues import WorkQueue
 from jobs.core.runs import in_workflow
+from jobs.payloads.store import ALWAYS_FITS
 
 if TYPE_CHECKING:
     from jobs.app.broker import Broker
@@ -41,6 +42,8 @@ class Send:
     follow_up = False
     status: Status | None = None
     guards: Sequence[Middleware] = ()
+    size = 0  # Of its body.
+    large = False  # Its body goes to the payload store, and `outgoing` then has a reference.
 
     def __init__(
         self,
@@ -126,6 +129,8 @@ class Sender:
         """Publish an encoded send, if the guards admit it. However that ends, the guards are told."""
         if send.guards and not self._admit(send):
             return
+        if send.large:
+            self._offload(send)
         if (bulk := open_bulk()) is not None:
             bulk.add(self, send)
             return
@@ -141,11 +146,17 @@ class Sender:
     def publish(self, send: Send, confirmed: Confirmed) -> None:
         """Hand it to the broker. The caller passes the answer to `finish`, off the I/O thread."""
         servers = self._broker.servers
-        servers.backend.send(send.outgoing, confirmed, servers.settings.send_timeout)
+        try:
+            servers.backend.send(send.outgoing, confirmed, servers.settings.send_timeout)
+        except Error:
+            servers.payloads.withdraw(send.outgoing.body)
+            raise
 
     def store(self, sends: Sequence[Send]) -> None:
         """Publish captured sends together, and raise the first error."""
         servers = self._broker.servers
+        for send in sends:
+            servers.payloads.offload(send.outgoing)
         errors = servers.backend.store([send.outgoing for send in sends], servers.settings.send_timeout)
         for send, error in zip(sends, errors, strict=True):
             self.finish(send, error)
@@ -153,6 +164,8 @@ class Sender:
 
     def finish(self, send: Send, error: Error | None, status: Status | None = None) -> None:
         send.status, counters = status or ("failed" if error else "sent"), self._broker.counters
+        if send.large and error is not None and not isinstance(error, SendTimeout):
+            self._broker.payloads.withdraw(send.outgoing.body)
         if send.outgoing.unrouted:
             counters.count_unrouted(send.message.actor_name)
         if status != "diverted":
@@ -178,13 +191,18 @@ class Sender:
         def begin() -> None:
             if not self._admit(send):
                 ended.set_result(None)
-            elif cancelled.is_set():  # While it waited for room.
+                return
+            if send.large and not cancelled.is_set():
+                self._offload(send)
+            if cancelled.is_set():  # While it waited for room, or for the payload store.
+                self._broker.payloads.withdraw(send.outgoing.body)
                 self.finish(send, None, "failed")
             else:
                 self.publish(send, lambda error: background.later(0, lambda: context.run(end, error)))
 
+        blocks = send.guards or self._after_enqueue or send.large
         try:
-            await asyncio.to_thread(begin) if send.guards or self._after_enqueue else self.publish(send, end)
+            await asyncio.to_thread(begin) if blocks else self.publish(send, end)
         except asyncio.CancelledError:
             cancelled.set()
             raise
@@ -209,10 +227,26 @@ class Sender:
         for each in self._before:
             each.before_send(send)
         send.outgoing = send.encode(due)
+        send.size = len(send.outgoing.body)
+        if send.size > ALWAYS_FITS:
+            send.large = self._broker.payloads.is_large(
+                send.outgoing, f"{send.message.actor_name}: the message"
+            )
         send.guards = [each for each in self._asked if each.wants_send(send)]
         if captured is not None:
             captured.append(send)
         return captured is None
+
+    def _offload(self, send: Send) -> None:
+        """It blocks, so that the order of sends is kept."""
+        try:
+            self._broker.payloads.offload(send.outgoing)
+        except Error as error:
+            # Reading who subscribes may time out, but the message itself is in no doubt.
+            self._raise(send, BrokerUnavailable(str(error)) if isinstance(error, SendTimeout) else error)
+        except BaseException:
+            self.finish(send, None, "failed")
+            raise
 
     def _diverted(self, send: Send) -> None:
         if send.status is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Annotated, Any
 
@@ -22,8 +22,11 @@ MAX_DEPTH = 64
 MAX_KEY_BYTES = 1024
 IDEMPOTENCY_HEADER = "x-idempotency-key"
 _LIMIT = f"{MAX_BYTES:,} (8 MiB)"
+TOO_LARGE = "Set payload_url (JOBS_PAYLOAD_URL) to keep large bodies in S3 or a shared folder."
 MAX_STEPS = 200
 _MAX_OPTIONS_DEPTH = 2 * MAX_STEPS + MAX_DEPTH + 1  # Each step of a pipeline nests two levels.
+
+any_size: Callable[[], bool] = bool  # The broker says here whether its settings have a `payload_url`.
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
@@ -121,9 +124,9 @@ def decode(body: bytes, headers: Mapping[str, Any] | None = None) -> Message[Any
     return message
 
 
-def check_size(body: bytes, subject: str = "The message", advice: str = "") -> None:
-    if len(body) > MAX_BYTES:
-        raise InvalidJob(f"{subject} has {len(body):,} bytes, and the limit is {_LIMIT}.{advice}")
+def check_size(body: bytes, subject: str = "The message") -> None:
+    if len(body) > MAX_BYTES and not any_size():
+        raise InvalidJob(f"{subject} has {len(body):,} bytes, and the limit is {_LIMIT}. {TOO_LARGE}")
 
 
 def check_options(options: dict[str, Any]) -> None:
@@ -157,7 +160,7 @@ def too_deep(name: str) -> InvalidJob:
 
 def _check_limits(message: Message[Any], body: bytes) -> None:
     name = message.actor_name
-    check_size(body, f"{name}: the job", " Store the data elsewhere and pass its key.")
+    check_size(body, f"{name}: the job")
     if not (
         0 < len(name) < 256 and isinstance(message.message_id, str) and 0 < len(message.message_id) < 256
     ):

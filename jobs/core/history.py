@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 import msgspec
 from dramatiq import Actor, Message
 
-from jobs.core import encryption, sensitive
+from jobs.core import encryption, references, sensitive
 from jobs.core.parameters import positional_names, sensitive_places
 
 State = Literal["delayed", "held", "queued", "running", "done", "dead", "cancelled"]
@@ -60,8 +60,10 @@ def shown_arguments(actor: Actor[Any, Any] | None, message: Message[Any]) -> dic
 
 def drop_sensitive_body(entry: Entry, message: Message[Any]) -> None:
     """The history keeps the bytes of a job with sensitive arguments only if they are encrypted."""
-    if entry.body and not encryption.is_encrypted(entry.body) and sensitive.has_places(message.options):
-        entry.body = None
+    if entry.body and sensitive.has_places(message.options):
+        reference = references.read(entry.body)
+        if not encryption.is_encrypted(reference.summary if reference else entry.body):
+            entry.body = None
 
 
 def pack_arguments(arguments: dict[str, Any]) -> str:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Protocol
 
 import dramatiq
 from dramatiq.middleware import CurrentMessage
 
-from jobs.core import encryption, retry_state, sensitive
+from jobs.core import encryption, references, retry_state, sensitive
 from jobs.core.dead_letter import MAX_ERROR, id_for
 from jobs.core.errors import Error
+from jobs.core.references import PREFIX, Reference
 from jobs.core.text import describe, shorten
 
 if TYPE_CHECKING:
@@ -60,6 +62,8 @@ class Job(dramatiq.MessageProxy):
     postponed: Sequence[Callable[[], object]] = ()  # Delivery steps that met an outage.
     surroundings: ExitStack | None = None
     last_progress: tuple[float, str] | None = None
+    reference: Reference | None = None  # If it is large. It starts out as its summary.
+    payload: bytes | None = None  # Once that has been read.
     _secrets: sensitive.Secrets | None = None
     _claims: Mapping[str, Callable[[], object]] = {}
 
@@ -79,6 +83,13 @@ class Job(dramatiq.MessageProxy):
         self.state: dict[str, Any] = {}  # For middleware, each under its own name.
         if plan.sensitive:
             sensitive.mark(self.options, plan.sensitive)
+        if delivery.body.startswith(PREFIX):
+            self.reference = references.read(delivery.body)
+
+    @property
+    def sent_bytes(self) -> bytes:
+        """What its message was decoded from."""
+        return self.payload or self.delivery.body
 
     @property
     def priority(self) -> int:
@@ -97,7 +108,7 @@ class Job(dramatiq.MessageProxy):
     @property
     def identity(self) -> str:
         """The same for every delivery of this job, also if it came with no id, and for no other group's."""
-        body = self.delivery.body
+        body = self.reference.summary if self.reference else self.delivery.body
         has_id = self.id.encode() in body or encryption.is_encrypted(body)
         return f"{self.queue.name}:{self.id if has_id else id_for(body)}"
 
@@ -108,7 +119,7 @@ class Job(dramatiq.MessageProxy):
             self._secrets = sensitive.Secrets(
                 self.message.args, self.message.kwargs, places
             )  # Decoding may log.
-            sent = self.queue.decode(self.delivery.body, {}) or self.message
+            sent = self.queue.decode(self.sent_bytes, {}) or self.message
             self._secrets = sensitive.Secrets(sent.args, sent.kwargs, places)
         return self._secrets
 
@@ -116,12 +127,19 @@ class Job(dramatiq.MessageProxy):
     def shown_arguments(self) -> tuple[list[Any], dict[str, Any]]:
         return sensitive.hide(self.message.args, self.message.kwargs, sensitive.places_in(self.options))
 
+    def fill(self, payload: bytes, whole: dramatiq.Message[Any], left_out: Iterable[str]) -> None:
+        """Replace the summary's arguments, and add the options that it lacked."""
+        self.payload, self._secrets = payload, None
+        self.message = self._message = dataclasses.replace(self.message, args=whole.args, kwargs=whole.kwargs)
+        for name in left_out:
+            self.options.setdefault(name, whole.options[name])
+
     def hide(self, text: str) -> str:
         """The text without its sensitive values. Call it before a text is cut short."""
         return self.secrets.hide(text) if self.secrets else text
 
     def pack_retry_state(self) -> str:
-        original = self.queue.decode(self.delivery.body, {})
+        original = self.queue.decode(self.sent_bytes, {})
         return retry_state.pack(self.message, original.options if original else {})
 
     def error_text(self, outcome: Outcome) -> str:

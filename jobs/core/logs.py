@@ -123,6 +123,8 @@ def set_up(level: str = "info", style: str = "text") -> None:
     if not logging.getLogger("jobs").level:
         logging.getLogger("jobs").setLevel(level.upper())
     logging.getLogger("pika").setLevel(logging.WARNING)
+    if not logging.getLogger("botocore").level and root.isEnabledFor(logging.DEBUG):
+        logging.getLogger("botocore").setLevel(logging.INFO)  # Its debug lines hold session tokens.
 
 
 @contextmanager

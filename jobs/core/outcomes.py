@@ -21,6 +21,7 @@ Reason = Literal[
     "dependency",
     "expired",
     "overflow",
+    "payload_missing",
 ]
 REASONS: tuple[str, ...] = get_args(Reason)
 
@@ -62,6 +63,8 @@ class Dead:
 
 Outcome = Done | Again | Defer | Dead
 DONE = Done()
+# An earlier delivery has ended the job, and all that follows from that is stored.
+REPEATED = Done("duplicate")
 
 
 class Retry(dramatiq.Retry):

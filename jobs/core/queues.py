@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from dramatiq import Actor, Message
 
-from jobs.core import envelope
+from jobs.core import envelope, references
 from jobs.core.errors import ConfigError, Error
 from jobs.core.events import envelope as events
+from jobs.core.references import PREFIX
 
 if TYPE_CHECKING:
     from jobs.core.events.interest import Interest
@@ -39,7 +40,12 @@ class WorkQueue:
         return count
 
     def decode(self, body: bytes, headers: Mapping[str, Any]) -> Message[Any] | None:
-        """None if there is nothing to run. Raises InvalidJob. It runs on the I/O thread, and must be quick."""
+        """None if there is nothing to run. Raises InvalidJob. It runs on the I/O thread, and must be quick.
+
+        Of a large job it gives the summary.
+        """
+        if body.startswith(PREFIX):
+            body = references.parse(body).summary
         return envelope.decode(body, headers)
 
 
@@ -66,6 +72,8 @@ class EventQueue(WorkQueue):
 
 class Group(EventQueue):
     """The queue that a group's workers share."""
+
+    follow_deploys: Callable[[], object] = staticmethod(dict)  # It blocks until `wanted_elsewhere` can tell.
 
 
 class Broadcast(EventQueue):

@@ -23,6 +23,7 @@ class Settings:
     unknown_actor_wait: float
     longest_hold: float
     on_dead: str = ""
+    payload_url: str = ""
     history: float = 0.0  # Zero if it is off.
     database_url: str = field(default="", repr=False)
     encryption_keys: tuple[str, ...] = field(default=(), repr=False)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
 
+from jobs.core import references
 from jobs.core.errors import Error
 from jobs.core.limits import PAUSED, Limit, blocker, stored_key
 from jobs.core.lines import FIRST_POSITION, HURRIED, LEASE, ORDERED_GATE, Backlog, Gate, unpack_gate
@@ -185,10 +186,10 @@ def cancel_key(database: Database, queue: str, key: str, up_to: int | None = Non
     return len(found)
 
 
-def purge(database: Database, queue: str) -> int:
+def purge(database: Database, queue: str, deleted: Callable[[bytes], object]) -> int:
     """Delete the jobs that are held now in a queue, in bounded steps. Returns how many.
 
-    The few that processes have at hand are cancelled, and not counted.
+    The few that processes have at hand are cancelled, and not counted. `deleted` gets the start of each body.
     """
     with database.transaction(write=False) as connection:
         query = sa.select(lines.c.id).where(_ours(database, queue), WAITING)
@@ -197,12 +198,15 @@ def purge(database: Database, queue: str) -> int:
     total = 0
     while found:
         with database.transaction(by_index=True) as connection:
-            left = 10 * STEP
+            left, heads = 10 * STEP, list[bytes]()
             for line in found[:-101:-1]:
                 connection.execute(_lock(lines.c.id == line))
                 waiting = sa.select(held.c.id).where(held.c.line == line, held.c.taker.is_(None))
                 doomed = waiting.where(held.c.id + 0 <= newest).limit(left).correlate(None)
-                count = connection.execute(held.delete().where(held.c.id.in_(doomed))).rowcount
+                head = sa.func.substr(held.c.body, 1, references.HEAD_BYTES, type_=sa.LargeBinary)
+                gone = connection.scalars(held.delete().where(held.c.id.in_(doomed)).returning(head)).all()
+                heads += gone
+                count = len(gone)
                 opened = {"wake_at": None, "blocked_by": None}  # The job that it waited for has gone.
                 connection.execute(
                     lines.update().filter_by(id=line).values(size=lines.c.size - count, **opened)
@@ -211,6 +215,8 @@ def purge(database: Database, queue: str) -> int:
                 if not left:
                     break
                 found.pop()
+        for each in heads:
+            deleted(each)
     with database.transaction(write=False) as connection:
         taken = connection.scalars(_taken(database, queue, held.c.id).where(held.c.id + 0 <= newest)).all()
     _cancel_all(database, taken)

@@ -62,8 +62,9 @@ def scan(
 
 
 def get(id: str | UUID, *, queue: str | None = None, progress: Progress | None = None) -> Letter | None:
-    """One letter. Reading stops where it is found."""
-    with closing(_read(id, {"queue": queue}, progress)) as letters:
+    """One letter, with a large job's arguments if the payload store has them. Reading stops where it is found."""
+    reader = Reader(get_broker(), Selection(id, {"queue": queue}), progress, payloads="try")
+    with closing(reader.letters(*reader.queues)) as letters:
         return next(letters, None)
 
 
@@ -80,7 +81,7 @@ def export(
 ) -> int:
     """Write the matching letters as JSON Lines, and return how many. They stay where they are."""
     count = 0
-    for letter in scan(ids, progress=progress, **filters):
+    for letter in _spooled(Reader(get_broker(), Selection(ids, filters), progress, payloads="read")):
         file.write(json.dumps(letter.as_dict()) + "\n")
         count += 1
     return count

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from jobs.core import encryption, sensitive
+from jobs.core import encryption, references, sensitive
 from jobs.core.dead_letter import EARLIER, Story
 from jobs.core.errors import InvalidJob
 from jobs.core.events import envelope as events
@@ -29,9 +29,15 @@ _LONGEST_PATTERN = 200
 
 
 class Letter(Story, frozen=True, kw_only=True):
-    """A job that went dead: its story, and its bytes, decrypted and with sensitive arguments hidden."""
+    """A job that went dead: its story, and its bytes, decrypted and with sensitive arguments hidden.
+
+    A large job's bytes are in the file that `payload` names. While it is `abridged`, `body` is only their
+    summary, and there are no arguments.
+    """
 
     body: bytes
+    payload: str | None = None
+    abridged: bool = False
 
     @property
     def topic(self) -> str | None:
@@ -60,7 +66,7 @@ class Letter(Story, frozen=True, kw_only=True):
     def version(self) -> str:
         """What tells this letter from any other that its job has been, or will be."""
         story = msgspec.json.encode((self.id, self.queue, self.died_at))
-        return hashlib.sha256(story + self.body).hexdigest()[:12]
+        return hashlib.sha256(story + (self.payload.encode() if self.payload else self.body)).hexdigest()[:12]
 
     @property
     def earlier(self) -> list[Letter]:
@@ -77,6 +83,8 @@ class Letter(Story, frozen=True, kw_only=True):
         fields |= {"group": self.group} | {name: job.get(name) for name in ("topic", "args", "kwargs")}
         earlier = self.earlier if EARLIER.encode() in self.body else []
         fields |= {"version": self.version, "earlier": [each.as_dict() for each in earlier]}
+        if self.payload:
+            fields |= {"payload": self.payload, "abridged": self.abridged}
         try:
             return fields | {"body": self.body.decode()}
         except UnicodeDecodeError:
@@ -93,17 +101,24 @@ class Letter(Story, frozen=True, kw_only=True):
             document = msgspec.json.decode(self.body, type=dict)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return {}
+        if self.abridged:  # Nobody must take these for the arguments, and replay the job with them.
+            return {name: document.get(name) for name in ("topic", "options")}
         if "actor_name" in document:
             return document | {"topic": None}
         return document | {"args": [document.get("body")], "kwargs": {}} if "topic" in document else {}
 
 
-def decrypted(story: Story, body: bytes) -> Letter:
+def decrypted(story: Story, body: bytes, payload: bytes | None = None) -> Letter:
     """With its real arguments, if this process can read them. What no worker could read stays as it is."""
+    name = None
+    if (reference := references.read(body)) is not None:
+        name, body = reference.name, payload or reference.summary
     if story.reason != "malformed":
         with suppress(InvalidJob):
             body = events.from_stored(body) if ":" in story.queue else encryption.decrypt(body)
-    return Letter(**msgspec.structs.asdict(story), body=body)
+    return Letter(
+        **msgspec.structs.asdict(story), body=body, payload=name, abridged=bool(name and not payload)
+    )
 
 
 def shown(letter: Letter, places: Sequence[str]) -> Letter:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from jobs.app.broker import Broker
 from jobs.backends.base import Delivery, Reading
@@ -11,16 +13,28 @@ from jobs.core import dead_letter, sensitive
 from jobs.dead.letter import Letter, decrypted, shown
 from jobs.dead.selection import Selection
 from jobs.inspection import depths
+from jobs.payloads.files import StoreUnavailable
+from jobs.payloads.store import PayloadMissing
+
+log = logging.getLogger("jobs.dead")
 
 Progress = Callable[[int, int], object]
 _TELL_EVERY = 250
 
 
 class Reader:
-    """One pass over the queues that a selection names."""
+    """One pass over the queues that a selection names. To "try" `payloads` is to do without in an outage."""
 
-    def __init__(self, broker: Broker, selection: Selection, progress: Progress | None) -> None:
+    def __init__(
+        self,
+        broker: Broker,
+        selection: Selection,
+        progress: Progress | None,
+        *,
+        payloads: Literal["skip", "try", "read"] = "skip",
+    ) -> None:
         self.broker = broker
+        self._payloads = payloads
         self.selection = selection
         self.partitions = broker.backend.queues()
         names = [depths.find_queue(broker, selection.queue)] if selection.queue else list(self.partitions)
@@ -36,8 +50,8 @@ class Reader:
     def letters(self, *queues: str) -> Generator[Letter, None, None]:
         for queue in queues:
             with self.hold(queue) as hold:
-                for letter, _ in hold:
-                    yield letter
+                for letter, delivery in hold:
+                    yield self._in_full(letter, delivery)
 
     @contextmanager
     def hold(self, queue: str) -> Iterator[Hold]:
@@ -53,6 +67,19 @@ class Reader:
         self._seen[queue] = max(self._seen[queue], self._counts[queue] - unread)
         if self._progress is not None:
             self._progress(sum(self._seen.values()), sum(self._counts.values()))
+
+    def _in_full(self, letter: Letter, delivery: Delivery) -> Letter:
+        if not letter.abridged or self._payloads == "skip":
+            return letter
+        story, stored = dead_letter.unpack(delivery, letter.queue)
+        try:
+            real = decrypted(story, stored, self.broker.payloads.read(stored))
+        except (PayloadMissing, StoreUnavailable) as error:
+            if self._payloads == "read" and isinstance(error, StoreUnavailable):
+                raise
+            log.warning("The letter %s stays abridged. %s", letter.id, error)
+            return letter
+        return shown(real, sensitive.places_in_headers(delivery.headers))
 
 
 class Hold:

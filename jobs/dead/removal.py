@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 import time
 
 import msgspec
 
 from jobs.backends.base import Delivery
 from jobs.backends.outgoing import OutgoingJob
+from jobs.core import dead_letter, references
 from jobs.core.errors import BrokerUnavailable, Error, InvalidJob, RedisUnavailable, SendTimeout
 from jobs.dead.letter import Letter
 from jobs.dead.reader import Hold, Reader
 from jobs.dead.replaying import Replayer
+from jobs.payloads.store import missing
 from jobs.redis import controls, tracks
+
+log = logging.getLogger("jobs.dead")
 
 BATCH = 500
 _BATCH_BYTES = 16 * 2**20
@@ -112,16 +117,52 @@ class Removal:
         if self._dry_run or not batch:
             self._report.count += len(batch)
             return
+        batch = [
+            (letter, delivery, job) for letter, delivery, job in batch if not job or self._ready(letter, job)
+        ]
         self._note_queued([letter for letter, _, job in batch if job])
         # Confirm first: a crash between these lines repeats a job instead of losing it.
         errors = self._publish([job for _, _, job in batch if job])
         gone = [entry for index, entry in enumerate(batch) if index not in errors]
         hold.remove([delivery for _, delivery, _ in gone])
         self._report.count += len(gone)
+        for letter, delivery, _ in gone:
+            if letter.payload and (self._edits or not self._replayer):
+                self._let_go(letter, delivery)
+        for index, error in errors.items():
+            if self._edits and (job := batch[index][2]) and not isinstance(error, SendTimeout):
+                self._reader.broker.payloads.withdraw(job.body)
         for index, error in errors.items():
             if isinstance(error, BrokerUnavailable | SendTimeout):
                 raise type(error)(f"{self._report.count:,} were replayed, and the rest stay dead. {error}")
             self._report.skipped[batch[index][0].id] = str(error)
+
+    @property
+    def _edits(self) -> bool:
+        """Whether the replayed jobs have new bytes, which need no payload of their letters."""
+        return bool(self._replayer and self._replayer.changes)
+
+    def _ready(self, letter: Letter, job: OutgoingJob) -> bool:
+        """Store a large job's new payload, or keep its old one from expiring. False if the letter must stay."""
+        payloads = self._reader.broker.payloads
+        try:
+            if self._edits:
+                payloads.offload(job)
+            elif (reference := references.read(job.body)) and not payloads.claims.keep(
+                reference, letter.queue
+            ):
+                raise missing(reference)
+        except (InvalidJob, BrokerUnavailable) as error:
+            self._report.skipped[letter.id] = str(error)
+            return False
+        return True
+
+    def _let_go(self, letter: Letter, delivery: Delivery) -> None:
+        reference = references.parse(dead_letter.unpack(delivery, letter.queue)[1])
+        try:
+            self._reader.broker.payloads.claims.discard(reference, letter.queue)
+        except BrokerUnavailable as error:
+            log.warning("The payload of %s stays until its letter would have expired. %s", letter.id, error)
 
     def _publish(self, jobs: list[OutgoingJob]) -> dict[int, Error]:
         broker = self._reader.broker

@@ -101,7 +101,8 @@ class Replayer:
     def job(self, seen: Letter, delivery: Delivery) -> OutgoingJob:
         """Raises InvalidJob if the changed job is known not to fit."""
         story, stored = dead_letter.unpack(delivery, seen.queue)
-        letter, places = decrypted(story, stored), sensitive.places_in_headers(delivery.headers)
+        payload = self._broker.payloads.read(stored) if self.changes and seen.abridged else None
+        letter, places = decrypted(story, stored, payload), sensitive.places_in_headers(delivery.headers)
         name = self.changes.to_queue or letter.queue
         try:
             body, options = (
@@ -182,6 +183,7 @@ class Replayer:
 
 def _remember(earlier: Any, letter: Letter, body: bytes, size: int) -> list[Any]:
     """The letters that a changed job has been. They travel in its own bytes, which any worker keeps."""
+    size = size if size <= envelope.MAX_BYTES else 0  # It goes to the payload store in any case.
     letters = [*earlier] if isinstance(earlier, list) else []
     letters.append(msgspec.to_builtins(msgspec.structs.replace(letter, body=body)))
     for each in reversed(letters):

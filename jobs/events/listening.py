@@ -12,7 +12,7 @@ from typing import Any, Self
 from jobs.app.broker import Broker
 from jobs.app.runtime import get_broker
 from jobs.backends.base import Delivery, mailbox
-from jobs.core.errors import ConfigError, InvalidJob
+from jobs.core.errors import BrokerUnavailable, ConfigError, InvalidJob
 from jobs.core.events import envelope
 from jobs.core.events.envelope import Event
 from jobs.core.events.interest import Interest
@@ -28,6 +28,7 @@ class Subscription:
     def __init__(self, broker: Broker, interest: Interest, callback: Callback) -> None:
         self._interest = interest
         self._callback = callback
+        self._payloads = broker.payloads
         self._closed = False
         self._inbox: SimpleQueue[Delivery | None] = mailbox()
         self._stop = broker.backend.listen(interest, self._inbox.put)
@@ -51,7 +52,9 @@ class Subscription:
             delivery.complete()
             try:
                 event = envelope.decode(delivery.body)
-            except InvalidJob as error:
+                if isinstance(event, envelope.Summary) and self._interest.accepts(event):
+                    event = envelope.decode(self._payloads.read(delivery.body))
+            except (InvalidJob, BrokerUnavailable) as error:
                 log.warning("A listener skipped a message. %s", error)
                 continue
             try:

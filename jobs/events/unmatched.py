@@ -37,6 +37,7 @@ class UnmatchedEvents(Middleware):
     def after_declare_actor(self, broker: dramatiq.Broker, actor: dramatiq.Actor[Any, Any]) -> None:
         if isinstance(queue := self.broker.queues.get(actor.queue_name), Group):
             queue.wanted_elsewhere = partial(self._may_be_wanted, queue)
+            queue.follow_deploys = self._follow
 
     def applies_to(self, actor: dramatiq.Actor[Any, Any]) -> bool:
         queue = self.broker.queues[actor.queue_name]

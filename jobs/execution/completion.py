@@ -24,7 +24,7 @@ from jobs.core.job import Job
 from jobs.core.logs import about
 from jobs.core.outcomes import DONE, Again, Dead, Defer, Done, Outcome
 from jobs.core.text import describe, shorten
-from jobs.execution import judging, on_dead, recording
+from jobs.execution import judging, on_dead, payloads, recording
 from jobs.execution.judging import Failures as Failures
 from jobs.execution.stalls import Stalls
 from jobs.redis import holds
@@ -93,6 +93,9 @@ class Completion:
         except _Lost:
             outcome, stored = _LOST, True
         yield from self._commit(job, outcome)
+        if job.reference is not None:
+            with suppress(_Lost):
+                yield from self._insist(job, outcome, partial(payloads.settle, job, outcome))
         return outcome, stored
 
     def _conclude(self, job: Job, outcome: Outcome) -> Steps[Outcome]:
@@ -113,6 +116,9 @@ class Completion:
     def _follow_up(self, job: Job, outcome: Outcome) -> Steps[Outcome]:
         while sends := job.follow_ups:
             job.follow_ups, sender = (), self._broker.sender
+            for send in sends:
+                if send.large:  # It waits for the store as it would for the broker, whatever the outcome.
+                    yield from self._insist(job, DONE, partial(self._broker.payloads.offload, send.outgoing))
             errors = yield [send.outgoing for send in sends]
             for send, error in zip(sends, errors, strict=True):
                 sender.finish(send, error)

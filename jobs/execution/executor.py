@@ -18,14 +18,12 @@ from jobs.backends.base import Delivery
 from jobs.client.hooks import overrides
 from jobs.core import background, dead_letter, retry_state
 from jobs.core.arguments import arguments_of
-from jobs.core.durations import format_duration
 from jobs.core.errors import InvalidJob
 from jobs.core.functions import afinish, finish
 from jobs.core.job import Job
-from jobs.core.logs import about
 from jobs.core.outcomes import DONE, Dead, Defer, Done, Outcome
 from jobs.core.queues import WorkQueue
-from jobs.execution import judging
+from jobs.execution import judging, payloads
 from jobs.execution.completion import Completion, Failures
 from jobs.execution.plans import Plan
 from jobs.redis.store import OUTAGES
@@ -71,7 +69,7 @@ class Executor:
         try:
             message = queue.decode(delivery.body, delivery.headers)
             if message is None:
-                delivery.complete()
+                payloads.drop(self.broker, queue, delivery)
                 return None
             if state := state or delivery.headers.get(retry_state.HEADER):
                 message = retry_state.apply(message, state)
@@ -132,8 +130,9 @@ class Executor:
         """Restore the arguments and ask the guards. An outcome keeps the job from running."""
         try:
             if job.actor is None:
-                return job.verdict or _ask_guards(job) or self._await_actor(job)
-            job.arguments = arguments_of(job.actor, job.message, partial=bool(job.plan.before))
+                return job.verdict or _ask_guards(job) or judging.await_actor(job)
+            if job.reference is None:  # Or else its guard does, once it has read them.
+                job.arguments = arguments_of(job.actor, job.message, partial=bool(job.plan.before))
             # A delay in the broker is timed by its clock. Whatever came another way is checked by ours.
             if "eta" in job.options and (job.ordering is None or job.held) and not job.delivery.delayed:
                 early = job.options["eta"] / 1000 - self.broker.clock()
@@ -178,19 +177,6 @@ class Executor:
             judging.observe(job, job.surroundings.close, self._failures)
         _current.after_process_message(self.broker, job)
 
-    def _await_actor(self, job: Job) -> Outcome:
-        """During a rolling deploy, another worker has the actor."""
-        if "unknown_since" not in job.options:
-            log.warning("This worker has no such actor. The job waits for one that has.", extra=about(job))
-        now = self.broker.clock()
-        waited = now - job.options.setdefault("unknown_since", int(now * 1000)) / 1000
-        left = self.broker.settings.unknown_actor_wait - waited
-        if left <= 0:
-            return Dead(
-                "unknown_actor", f"No worker had the actor {job.actor_name!r} in {format_duration(waited)}."
-            )
-        return Defer(min(max(waited / 10, 1), 30, left), "unknown_actor")
-
     def _plan(self, actor: Any) -> Plan:
         if self._revision != self.broker.revision:
             self._plans, self._revision = {}, self.broker.revision
@@ -199,7 +185,7 @@ class Executor:
 
 def find_guards(job: Job) -> None:
     plan = job.plan
-    asked = plan.guards if job.options else plan.guards_without_options
+    asked = plan.guards if job.options or job.reference else plan.guards_without_options
     job.guards = [guard for guard in asked if guard.wants(job)]
     job.plain = not (job.guards or plan.hooked or (job.options and not plan.triggers.isdisjoint(job.options)))
 

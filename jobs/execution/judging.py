@@ -14,9 +14,10 @@ from dramatiq import Message, RateLimitExceeded, Retry
 from dramatiq.middleware import Retries, SkipMessage, TimeLimitExceeded
 
 from jobs.client.sender import capture
+from jobs.core.durations import format_duration
 from jobs.core.job import Job
 from jobs.core.logs import about
-from jobs.core.outcomes import DONE, Dead, Defer, Done, Outcome, Reject
+from jobs.core.outcomes import DONE, REPEATED, Dead, Defer, Done, Outcome, Reject
 from jobs.core.text import describe, shorten
 from jobs.execution import signals
 from jobs.execution.on_dead import kept_mark
@@ -35,7 +36,8 @@ def judge(job: Job) -> Outcome:
     """Decide from `job.result` or `job.error`. A job that never started has its outcome already."""
     if not job.started:
         assert job.outcome is not None
-        if isinstance(job.outcome, Done):  # Whoever waits for its result gets None.
+        # Whoever waits for its result gets None.
+        if isinstance(job.outcome, Done) and job.outcome is not REPEATED:
             _run_hooks(job, [hook for hook in job.plan.after_skip if hook.is_step])
         return job.outcome
     job.duration = time.monotonic() - job.started
@@ -71,6 +73,20 @@ def fail(job: Job, error: BaseException) -> Outcome:
             if broken := _deliver(job, report):
                 _bury_callback(job, target, broken)
     return outcome
+
+
+def await_actor(job: Job) -> Outcome:
+    """During a rolling deploy, another worker has the actor."""
+    if "unknown_since" not in job.options:
+        log.warning("This worker has no such actor. The job waits for one that has.", extra=about(job))
+    now = job.plan.broker.clock()
+    waited = now - job.options.setdefault("unknown_since", int(now * 1000)) / 1000
+    left = job.plan.broker.settings.unknown_actor_wait - waited
+    if left <= 0:
+        return Dead(
+            "unknown_actor", f"No worker had the actor {job.actor_name!r} in {format_duration(waited)}."
+        )
+    return Defer(min(max(waited / 10, 1), 30, left), "unknown_actor")
 
 
 def give_up(job: Job, error: BaseException) -> Outcome:

@@ -53,7 +53,8 @@ def notify(job: Job, hook: str, story: Story) -> None:
 
     try:
         try:
-            send(*job.shown_arguments) if job.actor_name else send()
+            readable = job.actor_name and (job.reference is None or job.payload is not None)
+            send(*job.shown_arguments) if readable else send()
         except InvalidJob:
             send()
     except Exception as error:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from dramatiq import Message
 
 from jobs.backends.base import Delivery
-from jobs.backends.outgoing import Outgoing
+from jobs.backends.outgoing import Outgoing, OutgoingJob
 from jobs.core import envelope
 from jobs.core.errors import BrokerUnavailable, InvalidJob
 from jobs.core.outcomes import Dead, Reason
@@ -54,6 +54,7 @@ def evict(
 
 def evict_unsent(broker: Broker, queue: WorkQueue, job: Outgoing, why: str) -> bool:
     """Make a dead letter of a job that never reached its queue. False if the broker would not take it."""
+    broker.payloads.offload(job)
     unsent = _Unsent(job.body, job.headers or {})
     evict(broker, queue, [unsent], why)
     return unsent.stored
@@ -65,7 +66,8 @@ def bury(broker: Broker, callback: Message[Any], error: BaseException) -> None:
     queue, bare = broker.work_queue(callback.queue_name), replace(callback, args=(), kwargs={})
     for message in (callback, bare, replace(bare, options=kept_mark(callback.options))):
         with suppress(InvalidJob):
-            unsent = _Unsent(envelope.encode(message), {})
+            broker.payloads.offload(job := OutgoingJob(queue=queue, body=envelope.encode(message)))
+            unsent = _Unsent(job.body, {})
             evict(broker, queue, [unsent], why, "error")
             if unsent.stored:
                 return

@@ -66,4 +66,4 @@ def _start(job: Job) -> float:
 
 
 def _note(recorder: Recorder, job: Job, entry: Entry) -> None:
-    recorder.note(entry, job.actor, job.message, job.queue, job.delivery.body)
+    recorder.note(entry, job.actor, job.message, job.queue, job.sent_bytes)

@@ -1,7 +1,9 @@
-"""Whether Redis is fit for the work. The check writes to it, and leaves nothing behind."""
+"""Whether Redis and the payload store are fit for the work. The checks write, and leave nothing behind."""
 
 from __future__ import annotations
 
+import secrets
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +11,10 @@ import redis
 
 from jobs.core.errors import RedisUnavailable
 from jobs.core.status import Finding
+from jobs.core.text import plural
 from jobs.inspection.diagnosis import redis_down
+from jobs.payloads.files import BODIES, StoreUnavailable
+from jobs.payloads.store import Payloads
 from jobs.redis.lua import CLOCK
 from jobs.redis.store import Store
 
@@ -43,6 +48,28 @@ def redis_server(store: Store) -> Iterator[Finding]:
             "Set appendonly to yes."
         )
         yield Finding("note", "persistence", text)
+
+
+def payload_store(payloads: Payloads, retention: float) -> Iterator[Finding]:
+    if not payloads.enabled:
+        return
+    files, probe = payloads.files, f"{BODIES}/probe-{secrets.token_hex(8)}"
+    try:
+        files.put(probe, b"probe")
+        try:
+            files.get(probe)
+        finally:
+            files.delete(probe)
+        written = files.list(BODIES).values()
+    except StoreUnavailable as error:
+        yield Finding("problem", "payloads", f"{error} Large jobs wait, and cannot be sent.")
+        return
+    if old := sum(at < time.time() - retention for at in written):
+        text = (
+            f"The payload store has {plural(old, 'file')} older than dead_retention. Unless jobs or dead "
+            "letters that old are waiting, they were left behind and can be deleted."
+        )
+        yield Finding("note", "old_payloads", text)
 
 
 def _info(client: Any) -> Any:

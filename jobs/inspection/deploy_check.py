@@ -128,7 +128,8 @@ class Check:
         self._checked[place] += 1
         queue = self._broker.queues.get(name) or queue_named(name)
         try:
-            if (message := queue.decode(body, headers)) and (state := headers.get(retry_state.HEADER)):
+            message = queue.decode(self._broker.payloads.read(body), headers)
+            if message and (state := headers.get(retry_state.HEADER)):
                 message = retry_state.apply(message, state)
         except InvalidJob as error:
             problem = Problem(name, "", "malformed", str(error), label or f"the message {id_for(body)}")

@@ -13,7 +13,7 @@ from dramatiq import Message
 from jobs.app.broker import Broker
 from jobs.backends.base import raise_first
 from jobs.backends.outgoing import Outgoing, OutgoingJob, OutgoingLetter
-from jobs.core import dead_letter, envelope, sensitive
+from jobs.core import dead_letter, envelope, references, sensitive
 from jobs.core.durations import MAX_DELAY
 from jobs.core.errors import InvalidJob
 from jobs.core.parameters import sensitive_places
@@ -101,7 +101,8 @@ def _job(broker: Broker, queue: WorkQueue, found: Found) -> Outgoing:
         with suppress(InvalidJob):  # The worker will say what is wrong with its arguments.
             broker.find(Ordering).before_send(send)
     body = envelope.encode(send.message)
-    return OutgoingJob.of(queue, body, options, due)
+    broker.payloads.offload(job := OutgoingJob.of(queue, body, options, due))
+    return job
 
 
 def _letter(broker: Broker, queue: WorkQueue, found: Found) -> Outgoing:
@@ -121,7 +122,10 @@ def _letter(broker: Broker, queue: WorkQueue, found: Found) -> Outgoing:
         traceback=shorten(traceback, dead_letter.MAX_TRACEBACK),
         attempts=(past["retries"] or 0) + 1,
     )
-    return _pack(broker, queue, story, found, envelope.encode(message))
+    broker.payloads.offload(job := OutgoingJob(queue=queue, body=envelope.encode(message)))
+    if (reference := references.read(job.body)) is not None:
+        broker.payloads.claims.keep(reference, queue.name, dead=True)
+    return _pack(broker, queue, story, found, job.body)
 
 
 def _pack(broker: Broker, queue: WorkQueue, story: dead_letter.Story, found: Found, body: bytes) -> Outgoing:

@@ -11,9 +11,9 @@ from dramatiq import Message
 from jobs.app.broker import Broker
 from jobs.backends.base import Delivery, Source
 from jobs.backends.outgoing import OutgoingJob
-from jobs.core import retry_state
+from jobs.core import references, retry_state
 from jobs.core.errors import ConfigError, InvalidJob, RedisUnavailable
-from jobs.core.queues import Broadcast, WorkQueue, queue_named
+from jobs.core.queues import Broadcast, Group, WorkQueue, queue_named
 from jobs.middleware.control import mark_of
 from jobs.middleware.unique import Unique
 from jobs.redis import controls
@@ -76,13 +76,23 @@ class Move:
             self._broker.find(Unique).unmark(self._origin.name, options)
         else:  # Any mark may be that of a job that cannot be read here.
             self._broker.find(Unique).after_purge(self._origin.name)
+        claims, large = self._broker.payloads.claims, self._large_events(messages)
+        for reference in large.values():
+            claims.keep(reference, self._target.name)
         errors = self._broker.backend.store(copies, self._broker.settings.send_timeout)
         for delivery, error in zip(messages, errors, strict=True):
             if error is None:
+                if delivery in large:
+                    claims.release(large[delivery], self._origin.name)
                 delivery.complete()
                 self.count += 1
         for error in filter(None, errors):
             raise error
+
+    def _large_events(self, deliveries: Iterable[Delivery]) -> dict[Delivery, references.Reference]:
+        """Their payloads are claimed by group. A job's claim names no queue."""
+        found = {each: references.read(each.body) for each in deliveries if isinstance(self._origin, Group)}
+        return {delivery: reference for delivery, reference in found.items() if reference is not None}
 
     def _replaced(self, messages: dict[Delivery, Message[Any] | None]) -> list[Delivery]:
         """The originals of rescheduled jobs. Only this queue's workers would know to drop them."""

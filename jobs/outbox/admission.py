@@ -128,6 +128,11 @@ class Admission:
         self._unconfirmed_keys.clear()
         self._unconfirmed_in.clear()
 
+    def fail(self, row: Row) -> None:
+        """It was admitted, and cannot be published after all."""
+        if (send := self._unconfirmed.pop(row.id, None)) is not None:
+            _finish(send, "failed")
+
     def end_batch(self, *, lift: bool) -> None:
         self._moving_since.clear()
         if lift:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import time
 from functools import lru_cache
@@ -18,11 +19,14 @@ from jobs.core.queues import WorkQueue
 from jobs.core.settings import address
 from jobs.middleware import unique
 from jobs.outbox.table import Entry
+from jobs.payloads.summaries import reference_to
 
 if TYPE_CHECKING:
     from jobs.app.broker import Broker
 
 _LIMITS = ("max_length", "when_full", "sample", "send_rate")
+# A large body waits in its row, so that a rollback leaves no file. The relay may not be able to read it.
+_REFERENCE = "x-jobs-reference"
 
 
 class Mark(msgspec.Struct):
@@ -39,6 +43,8 @@ class Terms(msgspec.Struct, omit_defaults=True):
 
 def entry_of(send: Send, broker: Broker) -> Entry:
     place, headers = broker.backend.dump(send.outgoing)
+    if send.large:
+        headers = {**(headers or {}), _REFERENCE: base64.b64encode(reference_to(send.outgoing)).decode()}
     terms = msgspec.to_builtins(Terms(limits_of(send.queue), _mark(send, broker)))
     key = send.message.options.get("order_key")
     return Entry(
@@ -57,7 +63,9 @@ def message_of(entry: Entry, broker: Broker) -> tuple[Outgoing, Terms | None]:
         empty, terms = _addressed(entry.route, broker.backend, broker.settings.namespace)
         headers = msgspec.json.decode(entry.headers, type=dict[str, Any]) if entry.headers else None
         body, due = bytes(entry.body), float(entry.due_at)
-        return msgspec.structs.replace(empty, body=body, headers=headers, due=due), terms
+        reference = base64.b64decode(headers.pop(_REFERENCE, "")) if headers else b""
+        message = msgspec.structs.replace(empty, body=body, headers=headers, due=due, reference=reference)
+        return message, terms
     except ConfigError:
         raise
     except (ValueError, TypeError, KeyError, RecursionError) as error:

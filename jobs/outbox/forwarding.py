@@ -17,6 +17,7 @@ from jobs.outbox.admission import TURN, Admission, Hold
 from jobs.outbox.database import Database
 from jobs.outbox.entries import limited, message_of
 from jobs.outbox.table import Row
+from jobs.payloads.files import StoreUnavailable
 
 if TYPE_CHECKING:
     from jobs.app.broker import Broker
@@ -120,6 +121,8 @@ class Forwarder:
                     if not may_go(row):
                         continue
                 verdict = "send" if terms is None else self._admission.admit(row, message, terms)
+                if verdict == "send" and message.reference:
+                    self._offload(row, message)
             except Error as error:
                 done.keep(row, error)
                 continue
@@ -130,6 +133,13 @@ class Forwarder:
             else:
                 done.keep(row)
         self._store(ready, done)
+
+    def _offload(self, row: Row, message: Outgoing) -> None:
+        try:
+            self._broker.payloads.offload(message)
+        except Error:
+            self._admission.fail(row)
+            raise
 
     def _store(self, ready: list[tuple[Row, Outgoing]], done: Forwarded) -> None:
         """Empty the list. Its rows share one deadline, so none outlives the one before it."""
@@ -160,5 +170,5 @@ class Forwarder:
 
 
 def _passing(error: Error) -> bool:
-    """The broker's trouble, and no fault of the row."""
-    return isinstance(error, BrokerUnavailable | SendTimeout)
+    """The broker's trouble, and no fault of the row. The payload store's holds up only the rows that need it."""
+    return isinstance(error, BrokerUnavailable | SendTimeout) and not isinstance(error, StoreUnavailable)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 from unittest import mock
@@ -72,7 +73,7 @@ class Harness:
         if isinstance(broker.backend, MemoryBackend):
             raise ConfigError("A harness is open already. Use that one.")
         real, self._undo = broker.servers, ExitStack()
-        self._backend = MemoryBackend(self._clock.time)
+        self._backend, self._real_backend = MemoryBackend(self._clock.time), real.backend
         self._backend.prepare = self._served
         self._worker = InlineWorker(broker, self._backend, self._clock)
         self._workflows = InlineWorkflows(broker, self._clock)
@@ -264,9 +265,15 @@ class Harness:
         if settings.database_url:  # A test must never reach the real one.
             settings = dataclasses.replace(settings, database_url=url)
         store = Store("redis://memory", settings.namespace, self._connect)
-        return Servers(
+        if settings.payload_url:
+            settings = dataclasses.replace(settings, payload_url=Path(self._folder).as_uri())
+        servers = Servers(
             settings, self._backend, store, self._clock.time, self._clock.skip, None, self._wait, url
         )
+        # With a store, bodies of any size stay in memory, where `sent` and `twice` find them.
+        limiting = self._backend if settings.payload_url else self._real_backend
+        self._patch(servers.payloads, "limit", limiting.largest_body)
+        return servers
 
     def _patch(self, owner: object, name: str, value: object) -> None:
         assert self._undo is not None

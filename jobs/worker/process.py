@@ -291,6 +291,8 @@ class Worker:
             *(Periodic("hooks", partial(self._tick, hook), 1) for hook in broker.hooks("each_second")),
             *([Periodic("partitions", self._share, assignment.BEAT)] if self._assignment.queues else []),
         ]
+        if (payloads := broker.payloads).enabled:
+            self._chores.append(Periodic("payloads", payloads.claims.sweep, payloads.claims.sweep_every, 1))
         for chore in self._chores:
             chore.start()
 

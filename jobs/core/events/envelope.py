@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
 
-from jobs.core import encoder, encryption
+from jobs.core import encoder, encryption, references
 from jobs.core import envelope as job_envelope
 from jobs.core.envelope import MAX_DEPTH, MAX_KEY_BYTES, deeper_than
 from jobs.core.errors import InvalidJob
@@ -61,6 +61,10 @@ class Envelope(msgspec.Struct, kw_only=True, gc=False):
         return Event(**{name: getattr(self, name) for name in _FIELDS})
 
 
+class Summary(Envelope):
+    """What a reference says of a large event. Its `body` is not the real one."""
+
+
 _from_json = msgspec.json.Decoder(Envelope).decode
 
 
@@ -75,12 +79,12 @@ def encode(fields: Mapping[str, Any], options: Mapping[str, Any]) -> bytes:
         raise InvalidJob(f"{topic}: the event cannot be encoded: {error}.") from error
     if body.count(b"[") + body.count(b"{") > MAX_DEPTH and deeper_than(fields["body"], MAX_DEPTH):
         raise too_deep(topic)
-    return to_stored(body, f"{topic}: the event", " Store the data elsewhere and publish its key.")
+    return to_stored(body, f"{topic}: the event")
 
 
-def to_stored(json: bytes, subject: str, advice: str = "") -> bytes:
+def to_stored(json: bytes, subject: str) -> bytes:
     """An event's JSON, encoded and then encrypted."""
-    job_envelope.check_size(body := encoder.encode(json) or json, subject, advice)
+    job_envelope.check_size(body := encoder.encode(json) or json, subject)
     return encryption.encrypt(body)
 
 
@@ -98,6 +102,12 @@ def from_stored(body: bytes) -> bytes:
 
 def decode(body: bytes) -> Envelope:
     """Decode an event, or raise InvalidJob."""
+    if body.startswith(references.PREFIX):
+        return Summary(**msgspec.structs.asdict(_decode(references.parse(body).summary)))
+    return _decode(body)
+
+
+def _decode(body: bytes) -> Envelope:
     body = from_stored(body)
     try:
         read = _from_json(body)

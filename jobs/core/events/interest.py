@@ -7,7 +7,7 @@ from typing import Any
 
 from jobs.core.errors import ConfigError
 from jobs.core.events import decimals, topics
-from jobs.core.events.envelope import Envelope
+from jobs.core.events.envelope import Envelope, Summary
 from jobs.core.events.filters import Policy
 
 
@@ -34,7 +34,9 @@ class Interest:
         """It checks the broker's part too, as what an earlier deploy subscribed to may let more through."""
         if not self.where.matches(event.attributes):
             return False
-        return not self.where_body or self.where_body.matches(decimals.as_numbers(event.body, event.decimals))
+        if not self.where_body or isinstance(event, Summary):  # It is asked again once the body is read.
+            return True
+        return self.where_body.matches(decimals.as_numbers(event.body, event.decimals))
 
     def plain(self) -> dict[str, Any]:
         """The arguments of `of`, as JSON values."""

@@ -24,6 +24,7 @@ from jobs.execution.executor import Executor
 from jobs.execution.ordering import order_key_of
 from jobs.middleware.expiry import Expiry
 from jobs.middleware.holding import SENT_AT, Holding
+from jobs.worker.held.large import LINE, LargeJobs
 
 _MOST_JOBS = 1000
 _MOST_BYTES = 16 * 2**20
@@ -44,6 +45,7 @@ class Mover:
         self._ordered: list[Job] = []  # From a write that failed. They stay unacked, and go first.
         self._arrived = threading.Event()
         self._writing_since = self._failing_since = 0.0
+        self._large = LargeJobs(executor, self._line_up, self._defer)
         background.Periodic("mover", self._move, lambda: _REST if self._failing_since else 0).start()
 
     def wants(self, actor: dramatiq.Actor[Any, Any] | None) -> bool:
@@ -59,8 +61,12 @@ class Mover:
             background.later(0, partial(self._put_off, job, self._writing_since))
         else:
             self.jobs[job] = None
-            self._waiting.append(job)
-            self._arrived.set()
+            if not self._large.take(job):
+                self._line_up(job)
+
+    def _line_up(self, job: Job) -> None:
+        self._waiting.append(job)
+        self._arrived.set()
 
     def _move(self) -> None:
         if not (self._waiting or self._ordered):
@@ -99,12 +105,15 @@ class Mover:
 
     def _put_off(self, job: Job, since: float) -> None:
         wait = min(max(time.monotonic() - since, 1), _LONGEST_WAIT) * random.uniform(0.5, 1.5)
-        self._executor.completion.start(job, Defer(wait, "database"))
+        self._defer(job, Defer(wait, "database"))
+
+    def _defer(self, job: Job, outcome: Defer) -> None:
+        self._executor.completion.start(job, outcome)
         self.jobs.pop(job, None)
 
     def _arrival(self, job: Job) -> Arrival:
         order_key = None if job.ordering is None else order_key_of(job)
-        key, gate = self._holding.line_of(job, order_key)
+        key, gate = job.state.get(LINE) or self._holding.line_of(job, order_key)
         packed, where = gate.pack(), (self._broker.settings.namespace, job.queue.name)
         headers: dict[str, Any] = {
             name: value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -16,7 +16,7 @@ from jobs.app.broker import Broker
 from jobs.backends.base import Errors
 from jobs.client.sender import Send, capture
 from jobs.core import background, envelope, sensitive
-from jobs.core.errors import OUTAGES, ConfigError, DatabaseUnavailable
+from jobs.core.errors import OUTAGES, ConfigError, DatabaseUnavailable, Error
 from jobs.core.logs import OutageLog
 from jobs.core.runs import OPTION, Ending, Mark, Run, Step, log, stored_error
 from jobs.core.text import describe
@@ -231,8 +231,23 @@ class Advancer:
             if not refusals and not any(errors):
                 confirm()
 
-        outgoing, timeout = [send.outgoing for _, send in sends], broker.settings.send_timeout
-        broker.backend.send_all(outgoing, timeout, lambda errors: self._later(0, partial(answered, errors)))
+        def publish() -> None:
+            outgoing = [send.outgoing for _, send in sends]
+            try:
+                for each in outgoing:
+                    broker.payloads.offload(each)
+            except Error as error:
+                answered([error] * len(sends))
+            else:
+                timeout = broker.settings.send_timeout
+                broker.backend.send_all(
+                    outgoing, timeout, lambda said: self._later(0, partial(answered, said))
+                )
+
+        if any(send.large for _, send in sends):  # The other runs must not wait for the payload store.
+            self._later(0, publish)
+        else:
+            publish()
 
 
 def _sends_of(broker: Broker, step: Step, mark: Mark) -> list[Send]:
