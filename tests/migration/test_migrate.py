@@ -181,3 +181,17 @@ def test_it_is_safe_to_interrupt(app, stock, number, repeats):
     ran = Counter(each["n"] for each in app.wait_for("mailed", moved, timeout=90))
     assert ran.keys() == set(range(total))
     assert moved - total <= repeats
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("stock", ["redis"], indirect=True)
+def test_a_large_message_moves_through_the_payload_store(app, stock, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("payloads")
+    env = {"JOBS_PAYLOAD_URL": folder.as_uri()}
+    stock.mail.send(data := "x" * 20_000_000)
+    app.cli(*stock.command("tasks"), env=env, check=True)
+    assert len(list(folder.glob("*/bodies/*"))) == 1
+    app.write(TASKS.replace("n=n", "n=len(n)"))
+    app.worker(env=env)
+    app.wait_for("mailed", n=len(data))
+    wait_until(lambda: not list(folder.glob("*/*/*")))
