@@ -259,6 +259,10 @@ class Backend(ABC):
         """The broker's reason, while it takes no messages."""
         return None
 
+    def largest_body(self, message: Outgoing) -> float:
+        """The most bytes, and at least 128 KiB, that leave room for such a message's retry and dead letter."""
+        return math.inf
+
     def own_backlog(self, queue: WorkQueue) -> int | None:
         """The ready copies of a broadcast in this process's private queue, or None if that is unknown."""
         return None

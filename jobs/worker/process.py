@@ -294,6 +294,8 @@ class Worker:
         if dead_queues.need_tending(broker):
             tend = partial(dead_queues.tend, broker, [queue.name for queue in self.queues])
             self._chores.append(Periodic("letters", tend, dead_queues.TEND_EVERY, first=1))
+        if (payloads := broker.payloads).enabled:
+            self._chores.append(Periodic("payloads", payloads.claims.sweep, payloads.claims.sweep_every, 1))
         for chore in self._chores:
             chore.start()
 

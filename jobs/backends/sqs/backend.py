@@ -12,7 +12,7 @@ from typing import Any
 
 from jobs.backends import base
 from jobs.backends.base import Backend, Confirmed, Delivery, Deploy, Depth, Errors, Receive, Source
-from jobs.backends.outgoing import Outgoing, OutgoingJob
+from jobs.backends.outgoing import Outgoing, OutgoingEvent, OutgoingJob
 from jobs.backends.sqs import checks, delays
 from jobs.backends.sqs.client import Client
 from jobs.backends.sqs.delivery import Origin
@@ -67,6 +67,10 @@ class SqsBackend(Backend):
         for queue in queues:
             self.link.catalog.check_order(queue, change=repartition)
             self._make(queue)
+
+    def largest_body(self, message: Outgoing) -> float:
+        """In Base64, and with a dead letter's story, it must still fit SQS's 1 MiB or SNS's 256 KiB."""
+        return (180 if isinstance(message, OutgoingEvent) else 640) * 1024
 
     def send(self, message: Outgoing, confirmed: Confirmed, timeout: float | None) -> None:
         link = self.link

@@ -167,7 +167,10 @@ class Batcher:
         for entry, error in zip(batch, [failure] * len(batch) if failure else answer.result(), strict=True):
             entry.flying, entry.tries = False, entry.tries + 1
             if not isinstance(error, PASSING):
-                self._finish(entry, error)
+                doubted = error is not None and isinstance(entry.error, SendTimeout)
+                self._finish(
+                    entry, SendTimeout(f"An earlier try may have worked. {error}") if doubted else error
+                )
             elif entry in self.open:
                 entry.error = entry.error if isinstance(entry.error, SendTimeout) else error
                 again.append(entry)

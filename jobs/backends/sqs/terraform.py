@@ -113,7 +113,7 @@ def _policies(names: Names, settings: Settings, queues: Sequence[WorkQueue]) -> 
     if evicted := [_arn(names.queue(q.name, part), "sqs") for q in evicting for part in ("main", "urgent")]:
         sender.append((_TO_TAKE, evicted))
     roles = {
-        "sender": sender + ([listing] if getattr(settings, "payload_url", "") else []),
+        "sender": sender + ([listing] if settings.payload_url else []),
         "worker": worker + (private if any(isinstance(queue, Broadcast) for queue in queues) else []),
         "operator": worker + private,
     }
@@ -126,7 +126,7 @@ def _policies(names: Names, settings: Settings, queues: Sequence[WorkQueue]) -> 
 
 
 def _for_payloads(settings: Settings) -> list[tuple[list[str], list[Any]]]:
-    if (place := urlsplit(getattr(settings, "payload_url", ""))).scheme != "s3":
+    if (place := urlsplit(settings.payload_url)).scheme != "s3":
         return []
     bucket = f"arn:*:s3:::{place.netloc}"
     objects = f"{bucket}{place.path.rstrip('/')}/{settings.namespace}/*"

@@ -150,6 +150,16 @@ def test_a_send_says_why_it_failed_and_the_next_one_works(app, aws_proxy, fault,
     work.send()
 
 
+def test_a_refusal_after_a_lost_reply_leaves_the_send_in_doubt(app, aws_proxy):
+    app.write(TASKS)
+    work, answers = app.load().work, iter([DROP_REPLY, Refuse("AccessDenied", 403)])
+    work.send()
+    aws_proxy.rule = lambda request: next(answers)
+    with pytest.raises(jobs.SendTimeout, match="may not sqs:SendMessage"):
+        work.send()
+    assert app.depth() == 2
+
+
 def test_no_credentials_is_a_clear_error(app):
     app.write(TASKS)
     done = app.cli("declare", "tasks", env={"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None})

@@ -222,3 +222,18 @@ def test_what_sqs_cannot_do_is_refused_when_declared(app, declaration, cause):
     app.load()
     with pytest.raises(jobs.ConfigError, match=cause):
         get_broker().backend.declare(get_broker().served())
+
+
+def test_the_largest_body_still_fits_as_a_dead_letter_and_a_larger_one_names_payload_url(app):
+    app.write(TASKS)
+    fragile = app.load().fragile
+    with pytest.raises(jobs.InvalidJob, match="SQS's limit is 655,360.*payload_url"):
+        fragile.send("x" * 640 * 1024)
+    with pytest.raises(jobs.InvalidJob, match="SQS's limit is 184,320.*payload_url"):
+        jobs.publish("a", "x" * 180 * 1024)
+    fragile.send(text := "\uffff" + "x" * 639 * 1024)
+    app.worker("--queues", "default")
+    wait_until(lambda: app.depth("default:dead"))
+    (stored,) = app.peek("default:dead")
+    assert len(stored["Body"]) < 2**20 - 100_000
+    assert [(letter.reason, letter.args[0]) for letter in jobs.dead.search()] == [("error", text)]
