@@ -167,7 +167,8 @@ class Backpressure(Middleware):
         limits = gate.limits
         most, why = limits.max_length or 0, _full(queue, limits, length)
         room = min(math.ceil(most / 100), 100) if limits.when_full == "drop_oldest" else 1
-        wanted = min(max(sum(length) - most, 0) + room, length.ready, _MOST_EVICTED)
+        excess = 0 if self.broker.backend.count_lag else max(sum(length) - most, 0)  # It may be gone by now.
+        wanted = min(excess + room, length.ready, _MOST_EVICTED)
         with gate.credits.reserving(wanted):
             with self.broker.backend.take(queue, wanted) as oldest:
                 evicted = evict(self.broker, queue, oldest, why)

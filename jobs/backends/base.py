@@ -139,6 +139,7 @@ class Backend(ABC):
     delay_step: float  # Delays are rounded up to this many seconds.
     fair_queues = False  # Whether it shares a queue between the `fair_key`s of its jobs.
     longest_retention = math.inf  # Seconds after which it deletes a dead letter, whatever the letter asks.
+    count_lag = 0.0  # Seconds by which its counts may be behind.
     readers_take_turns = True  # Whether it lets in one reader of dead letters at a time.
 
     @abstractmethod
@@ -303,6 +304,9 @@ class Backend(ABC):
 
     def ping(self) -> None:
         self.queues()
+
+    def forward_delays(self) -> None:  # noqa: B027
+        """Do a worker's part in making delayed messages come due, if it has one. Call it once a minute."""
 
     def maintain(self) -> None:  # noqa: B027
         """Housekeeping, which each worker process does once a minute."""

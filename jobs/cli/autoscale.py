@@ -30,6 +30,7 @@ from jobs.autoscale.ticks import WithTicks
 from jobs.autoscale.waiting import WaitPolicy
 from jobs.cli import values, worker
 from jobs.core import logs
+from jobs.core.background import Periodic
 from jobs.core.errors import ConfigError
 from jobs.core.queues import Broadcast, check_queue_name
 from jobs.monitoring.queues import QueueMetrics
@@ -180,6 +181,8 @@ def command(**options: Any) -> None:
     broker = loader.load(given.modules)
     logs.set_up(given.log_level, given.log_format)
     names = _queue_names(broker, given.queues)
+    if not (given.min or given.dry_run):
+        Periodic("delays", broker.backend.forward_delays, 60).start()
     waits_for_ticks, ahead = broker.settings.database_url and not given.min, target.startup + given.interval
     autoscaler = Autoscaler(
         target,

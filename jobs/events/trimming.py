@@ -20,26 +20,28 @@ class Trimming(Middleware):
     def each_second(self, draining: bool) -> None:
         for queue in () if draining else list(self.broker.queues.values()):
             if isinstance(queue, Group) and "max_length" in queue.options:
-                while self._trim(queue, queue.options["max_length"]) == _AT_ONCE:
-                    pass
+                self._trim(queue, queue.options["max_length"])
 
-    def _trim(self, group: Group, most: int) -> int:
-        """Processes take turns, or each would remove the same excess."""
+    def _trim(self, group: Group, most: int) -> None:
+        """Processes take turns, or each would remove the same excess. A turn lasts until the counts show it."""
         store, backend = self.broker.store, self.broker.backend
 
         def excess() -> int:
             (depth,) = backend.depths([group])
-            return min(max(depth.ready - most, 0), _AT_ONCE) if depth else 0
+            return max(depth.ready - most, 0) if depth else 0
 
         turn = Lease(store, store.key("trimming", group.name), f"trimming {group.name}")
         if not excess() or turn.take() != turn.token:
-            return 0
+            return
         turn.keep()
         try:
-            with backend.take(group, excess()) as oldest:
-                return evict(self.broker, group, oldest, f"The group was past its max_length of {most:,}.")
+            left, why = excess(), f"The group was past its max_length of {most:,}."
+            while left > 0:
+                with backend.take(group, min(left, _AT_ONCE)) as oldest:
+                    evicted = evict(self.broker, group, oldest, why)
+                left = evicted and min(left - evicted, excess())
         finally:
-            turn.release()
+            turn.release(turn.renewal, max(round(backend.count_lag * 1000), 1))
 
 
 def check_limits(queue: EventQueue, *, ordered: bool) -> None:

@@ -14,7 +14,7 @@ from itertools import chain
 from jobs.app.broker import Broker
 from jobs.backends.base import Delivery, Reading
 from jobs.core import background, dead_letter
-from jobs.core.errors import DatabaseUnavailable, RedisUnavailable
+from jobs.core.errors import DatabaseUnavailable, Error, RedisUnavailable
 from jobs.redis.leases import Lease
 
 log = logging.getLogger("jobs")
@@ -66,14 +66,23 @@ def need_tending(broker: Broker) -> bool:
 
 
 def tend(broker: Broker, queues: Iterable[str]) -> None:
+    for queue in filter(partial(_is_due, broker), queues):
+        try:
+            _tend(broker, queue)
+        except Error as error:
+            log.warning(
+                "The old dead letters of %s are left on the broker for another hour. %s", queue, error
+            )
+
+
+def _tend(broker: Broker, queue: str) -> None:
     """Reading removes the letters that have expired. Those at half of the broker's limit go to the database."""
     retention, longest = broker.settings.dead_retention, broker.backend.longest_retention
-    for queue in filter(partial(_is_due, broker), queues):
-        with _turn(broker, queue), broker.backend.dead_letters(queue) as reading:
-            for delivery in reading:
-                died_at, now = dead_letter.unpack(delivery, queue)[0].died_at, broker.clock()
-                if retention > longest and died_at < now - longest / 2:
-                    _archive(broker, queue, delivery, (died_at or now) + retention)
+    with _turn(broker, queue), broker.backend.dead_letters(queue) as reading:
+        for delivery in reading:
+            died_at, now = dead_letter.unpack(delivery, queue)[0].died_at, broker.clock()
+            if retention > longest and died_at < now - longest / 2:
+                _archive(broker, queue, delivery, (died_at or now) + retention)
     if retention > longest:
         from jobs.database import dead_letters
 

@@ -79,10 +79,12 @@ def sample(broker: Broker, queues: Sequence[WorkQueue]) -> None:
 
 
 def _from_broker(broker: Broker, queues: Sequence[WorkQueue]) -> list[QueueStatus]:
-    def status(name: str, depth: Depth | None) -> QueueStatus:
+    def status(queue: WorkQueue, depth: Depth | None) -> QueueStatus:
         ready, consumers, partitions = depth or Depth(0, 0)
+        if len(partitions) < queue.partitions:  # The broker shares the keys out, and has no partitions.
+            partitions = ()
         return QueueStatus(
-            name=name,
+            name=queue.name,
             exists=bool(depth),
             ready=ready,
             consumers=consumers,
@@ -91,7 +93,7 @@ def _from_broker(broker: Broker, queues: Sequence[WorkQueue]) -> list[QueueStatu
             hot_partitions=trends.hot_partitions(partitions),
         )
 
-    return list(map(status, [queue.name for queue in queues], broker.backend.depths(queues)))
+    return list(map(status, queues, broker.backend.depths(queues)))
 
 
 def _with_database(broker: Broker, queues: Sequence[QueueStatus]) -> list[QueueStatus]:

@@ -18,7 +18,7 @@ from jobs.backends.sqs.client import Client
 from jobs.backends.sqs.delivery import Origin
 from jobs.backends.sqs.link import Link
 from jobs.backends.sqs.names import Names
-from jobs.backends.sqs.options import RETENTION, read_options
+from jobs.backends.sqs.options import COUNT_LAG, RETENTION, read_options
 from jobs.backends.sqs.reading import Counts, QueueReading, counts_of
 from jobs.core import background
 from jobs.core.errors import Error
@@ -34,6 +34,7 @@ _COUNTS_AT_ONCE = 16
 class SqsBackend(Backend):
     name = "SQS"
     delay_step = 1.0
+    count_lag = COUNT_LAG
     fair_queues = True
     longest_retention = RETENTION
     readers_take_turns = False
@@ -206,6 +207,9 @@ class SqsBackend(Backend):
         self.link.client.attributes(self.names.delayed)
 
     def maintain(self) -> None:
+        self.forward_delays()
+
+    def forward_delays(self) -> None:
         link = self.link
         if self._forwarder is None or self._forwarder[0] is not link:
             self._forwarder = link, (forwarder := delays.Forwarder(self))
@@ -249,7 +253,7 @@ class SqsBackend(Backend):
         """A replay to a broadcast, for every process that there is."""
         link, answers = self.link, base.mailbox()
         try:
-            names = link.client.listed(self.names.private(job.queue.name))
+            names = link.privates.alive(job.queue.name)
         except Error as error:
             confirmed(error)
             return

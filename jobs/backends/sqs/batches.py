@@ -17,7 +17,7 @@ from jobs.backends.sqs.client import PASSING, Client, backoff
 from jobs.backends.sqs.loop import Loop
 from jobs.backends.sqs.options import BATCH
 from jobs.core.background import attempt
-from jobs.core.errors import BrokerUnavailable, Error, InvalidJob, SendTimeout
+from jobs.core.errors import BrokerUnavailable, ConfigError, Error, InvalidJob, SendTimeout
 from jobs.core.text import describe
 
 SEND, PUBLISH = "sqs:SendMessageBatch", "sns:PublishBatch"
@@ -62,16 +62,20 @@ class Batcher:
         self._client, self._loop = client, loop
         self._lanes: defaultdict[tuple[str, str], _Lane] = defaultdict(_Lane)
         self._chains: defaultdict[Hashable, deque[Entry]] = defaultdict(deque)
-        self._woken = self._ticking = False
+        self._woken = self._ticking = self._closed = False
 
     def add(self, entry: Entry) -> None:
         self._loop.soon(partial(self._add, entry))
 
-    def abandon(self) -> None:
+    def close(self) -> None:
+        self._closed = True
         for entry in list(self.open):
             self._give_up(entry, "the connection was closed")
 
     def _add(self, entry: Entry) -> None:
+        if self._closed:
+            entry.done(BrokerUnavailable("It was not sent, as the connection to AWS was closed."))
+            return
         self.open[entry] = None
         if entry.chain is not None:
             self._chains[entry.chain].append(entry)
@@ -183,14 +187,15 @@ class Batcher:
         self._finish(entry, kind(f"AWS has not confirmed it, as {why}. {entry.error or ''}".strip()))
 
     def _finish(self, entry: Entry, error: Error | None) -> None:
-        """After an outage's error, the rest of its chain is given up too, and so none overtakes it."""
+        """If it may work another time, the rest of its chain is given up too, and so none overtakes it."""
         if entry not in self.open:
             return
         answers = [(entry, error)]
         if entry.chain is not None:
             (chain := self._chains[entry.chain]).popleft()
-            while chain and isinstance(error, PASSING):
-                answers.append((chain.popleft(), BrokerUnavailable(f"One before it has failed. {error}")))
+            kind = ConfigError if isinstance(error, ConfigError) else BrokerUnavailable
+            while chain and not isinstance(error, InvalidJob | None):
+                answers.append((chain.popleft(), kind(f"One before it has failed. {error}")))
             if chain:
                 self._begin(chain[0])
             else:

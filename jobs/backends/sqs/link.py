@@ -63,7 +63,7 @@ class Link:
             ):
                 self.loop.later(0.01, wind_up)
             else:
-                self.batcher.abandon()
+                self.batcher.close()
                 closed.set_result(None)
 
         self.loop.soon(wind_up)

@@ -30,15 +30,19 @@ class Loop:
         self._timers: list[tuple[float, int, Action]] = []
         self._numbers = itertools.count()
         self._threads = self._idle = 0
+        self._stopped, self._stopping = False, threading.RLock()
         threading.Thread(target=self._run, name="jobs-io", daemon=True).start()
 
     @property
     def running(self) -> bool:
         """False after a stop, and after a fork."""
-        return self._pid == os.getpid()
+        return not self._stopped and self._pid == os.getpid()
 
     def soon(self, action: Action) -> None:
+        """After a stop it runs on the caller's thread, so that whoever waits for it gets an answer."""
         self._actions.put(action)
+        if self._stopped:
+            self._finish()
 
     def later(self, seconds: float, action: Action) -> None:
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._numbers), action))
@@ -54,6 +58,8 @@ class Loop:
             self._idle += 1
             then(future)
 
+        if self._stopped:
+            return
         if self._idle:
             self._idle -= 1
         else:
@@ -62,7 +68,7 @@ class Loop:
         self._calls.put(call)
 
     def stop(self) -> None:
-        self.soon(lambda: setattr(self, "_pid", 0))
+        self.soon(lambda: setattr(self, "_stopped", True))
 
     def _run(self) -> None:
         while self.running:
@@ -74,6 +80,13 @@ class Loop:
                 attempt("I/O", self._actions.get(timeout=wait))
         for _ in range(self._threads):
             self._calls.put(None)
+        if self._stopped:
+            self._finish()
+
+    def _finish(self) -> None:
+        with self._stopping, suppress(Empty):
+            while True:
+                attempt("I/O", self._actions.get_nowait())
 
     def _serve(self) -> None:
         while call := self._calls.get():

@@ -11,6 +11,7 @@ from jobs.core.errors import ConfigError
 from jobs.core.text import suggest
 
 BATCH = 10
+COUNT_LAG = 60
 LONGEST_DELAY = 900
 LONGEST_HOLD = 12 * 3600
 RETENTION = 14 * 86400

@@ -23,7 +23,8 @@ from jobs.core.events.interest import Interest
 log = logging.getLogger("jobs.sqs")
 
 SEEN_TAG = "jobs:seen"
-_STAMP_EVERY = 60.0
+_STAMP_EVERY = 15.0
+_ALIVE = 45.0
 _SILENCE = 600.0
 
 
@@ -46,6 +47,10 @@ class PrivateQueues:
             self._subscriptions.subscribe(topic, name, interests)
         if self._stamping is None:
             self._stamping = Periodic("stamps", self._stamp, _STAMP_EVERY, first=_STAMP_EVERY).start()
+
+    def alive(self, owner: str) -> list[str]:
+        silences = self._silences(self._client.names.private(owner))
+        return [name for name, silence in silences.items() if silence < _ALIVE]
 
     def remove(self, names: set[str]) -> None:
         self._own -= names
@@ -71,6 +76,10 @@ class PrivateQueues:
 
     def _sweep(self) -> None:
         if time.monotonic() - self._swept > _SILENCE:
-            self._swept, others = time.monotonic(), set(self._client.listed(self._client.names.privates))
-            seen = {name: (self._client.tags(name) or {}).get(SEEN_TAG, "inf") for name in others - self._own}
-            self.remove({name for name, at in seen.items() if float(at) < time.time() - _SILENCE})
+            self._swept, silences = time.monotonic(), self._silences(self._client.names.privates)
+            self.remove({name for name, silence in silences.items() if silence > _SILENCE} - self._own)
+
+    def _silences(self, prefix: str) -> dict[str, float]:
+        """For how long the owner of each queue has not stamped it."""
+        found = {name: self._client.tags(name) or {} for name in self._client.listed(prefix)}
+        return {name: time.time() - float(tags[SEEN_TAG]) for name, tags in found.items() if SEEN_TAG in tags}

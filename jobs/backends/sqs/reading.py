@@ -11,11 +11,9 @@ from typing import NamedTuple
 from jobs.backends.base import mailbox
 from jobs.backends.sqs.client import Client
 from jobs.backends.sqs.delivery import Origin, SqsDelivery
-from jobs.backends.sqs.options import BATCH
+from jobs.backends.sqs.options import BATCH, COUNT_LAG
 from jobs.backends.sqs.receipts import Receipt
 from jobs.core.errors import BrokerUnavailable, Error
-
-_COUNTS_LAG = 60
 
 
 class Counts(NamedTuple):
@@ -42,6 +40,7 @@ class QueueReading:
         ready, hidden, _ = self._counts or (0, 0, 0)
         self.total = ready + hidden if most is None else int(min(ready, most))
         self._receipts: list[Receipt] = []
+        self._first: dict[str, Receipt] = {}  # By message, since SQS may give one out twice.
         self._deleted: SimpleQueue[Error | None] = mailbox()
 
     def __iter__(self) -> Iterator[SqsDelivery]:
@@ -57,10 +56,13 @@ class QueueReading:
             if not found and not (expecting and self._most is None and self._awaits_others(progressed)):
                 return
             fresh, progressed = False, time.monotonic() if found else progressed
-            for delivery in (SqsDelivery(self._origin, *got) for got in found):
-                delivery.on_delete = self._deleted.put
-                if not delivery.live:
+            for raw, receipt in found:
+                if not ((first := self._first.setdefault(raw["MessageId"], receipt)).live or first.deleted):
                     raise BrokerUnavailable(f"Reading {self._origin.name} was cut short. Nothing is lost.")
+                if first is not receipt:
+                    continue
+                delivery = SqsDelivery(self._origin, raw, receipt)
+                delivery.on_delete = self._deleted.put
                 if 0 < delivery.note.expires <= self._began:
                     self.total, fresh = max(self.total - 1, seen), True
                     delivery.complete()
@@ -85,6 +87,6 @@ class QueueReading:
         counts = counts_of(self._client, self._origin.name)
         if counts is None or counts.ready + counts.hidden <= sum(not each.ended for each in self._receipts):
             return False
-        if time.monotonic() - since > max(self._client.options.visibility_timeout + 5, _COUNTS_LAG):
+        if time.monotonic() - since > max(self._client.options.visibility_timeout + 5, COUNT_LAG):
             raise BrokerUnavailable(f"Another reader holds part of {self._origin.name}. Try again later.")
         return True

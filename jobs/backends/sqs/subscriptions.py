@@ -12,7 +12,9 @@ from jobs.backends.sqs.catalog import Catalog
 from jobs.backends.sqs.client import Client
 from jobs.backends.sqs.delivery import SqsDelivery
 from jobs.backends.sqs.deploys import Deploys
+from jobs.backends.sqs.wire import TOPIC
 from jobs.core.errors import ConfigError, Error
+from jobs.core.events.filters import Policy
 from jobs.core.events.interest import Interest
 from jobs.core.queues import Group, WorkQueue
 
@@ -101,4 +103,8 @@ class Subscriptions:
         except Error as error:
             log.warning("An event of %s waits for a subscriber that may not exist. %s", delivery.topic, error)
             return True
-        return any(each.covers(delivery.topic) for deploy in deploys for each in deploy.interests)
+        interests = [each for deploy in deploys for each in deploy.interests]
+        if not interests or any(each.covers(delivery.topic) for each in interests):
+            return True
+        # What the filter would stop today came for a pattern that has gone, and becomes a dead letter.
+        return not Policy(layout.filter_policy(interests), nested=False).matches({TOPIC: delivery.topic})

@@ -6,6 +6,11 @@ import time
 import pytest
 
 import jobs
+from jobs.app.runtime import get_broker
+from jobs.backends.base import Depth
+from jobs.backends.outgoing import OutgoingJob
+from jobs.core.queues import queue_named
+from jobs.events.trimming import Trimming
 from support import wait_until
 from support.sqs import attributes
 
@@ -101,10 +106,16 @@ def test_an_old_worker_leaves_a_new_deploy_its_events_and_pruning_ends_the_old_o
     app.wait_for("g", topic="old")
     wait_until(lambda: app.count("group:g", "Delayed") == 2)
     old.stop()
-    app.worker(modules=["new"])
+    new = app.worker(modules=["new"])
     app.wait_for("g", 3, 90)
     assert topics_of(app, "g") == ["a.b.c", "a.wider", "old"]
+    new.stop()
+    jobs.publish("old", 0, attributes={"n": 1})
     assert "Pruned old from group:g" in app.cli("topology", "new", "--prune").stdout
+    app.worker(modules=["new"])
+    wait_until(
+        lambda: [letter.reason for letter in jobs.dead.search()] == ["unknown_actor"], 90, interval=0.5
+    )
     arn = app.sns.list_subscriptions()["Subscriptions"][0]["SubscriptionArn"]
     policy = app.sns.get_subscription_attributes(SubscriptionArn=arn)["Attributes"]["FilterPolicy"]
     assert json.loads(policy) == {"topic": [{"prefix": "a."}]}
@@ -119,3 +130,28 @@ def test_the_private_queue_of_a_killed_process_is_removed(app):
     jobs.listen("a", print).close()
     left = app.sqs.list_queues(QueueNamePrefix=app.names.privates)["QueueUrls"]
     assert [url.rpartition("-")[2] for url in left] == ["alive"]
+
+
+def test_a_broadcasts_letter_is_not_replayed_to_a_silent_process(app):
+    backend, queue = app.configure().backend, queue_named("broadcast:b")
+    name = app.names.private(queue.name) + "killed"
+    for silence, unrouted in ((60, True), (0, False)):
+        url = app.sqs.create_queue(QueueName=name)["QueueUrl"]
+        app.sqs.tag_queue(QueueUrl=url, Tags={"jobs:seen": str(time.time() - silence)})
+        assert (
+            backend.store([job := OutgoingJob.of(queue, b"x", {})], 60) == [None] and job.unrouted == unrouted
+        )
+
+
+def test_a_group_is_trimmed_once_while_its_count_lags(app, monkeypatch):
+    app.write(f"{TASKS}\nsubscribe('g', 'a')\njobs.queue('group:g', max_length=20, when_full='drop_oldest')")
+    app.load()
+    broker = get_broker()
+    broker.backend.declare(broker.served())
+    with jobs.bulk():
+        for number in range(30):
+            jobs.publish("a", number)
+    monkeypatch.setattr(broker.backend, "depths", lambda queues: [Depth(30, 0)])
+    for _ in range(3):
+        broker.find(Trimming).each_second(False)
+    assert (app.depth("group:g"), app.depth("group:g:dead")) == (20, 10)

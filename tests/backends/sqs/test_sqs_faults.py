@@ -10,6 +10,7 @@ import pytest
 import jobs
 from jobs.app.runtime import get_broker
 from jobs.backends.outgoing import OutgoingJob
+from jobs.core.queues import queue_named
 from support import wait_until
 from support.aws_proxy import DROP_REPLY, FailEntries, Refuse
 
@@ -158,6 +159,43 @@ def test_a_refusal_after_a_lost_reply_leaves_the_send_in_doubt(app, aws_proxy):
     with pytest.raises(jobs.SendTimeout, match="may not sqs:SendMessage"):
         work.send()
     assert app.depth() == 2
+
+
+def test_no_ordered_job_overtakes_one_that_was_refused(app, aws_proxy):
+    backend, queue, answers = app.configure().backend, queue_named("q", 8), []
+    backend.declare([queue])
+    refusals = iter([Refuse("AccessDenied", 403)])
+    aws_proxy.rule = lambda request: next(refusals, None)
+    ordered = [OutgoingJob.of(queue, b"x", {"order_key": "k"}) for _ in range(3)]
+    backend.loop.soon(lambda: backend.send_all(ordered, 60, answers.extend))
+    wait_until(lambda: answers)
+    assert all(isinstance(each, jobs.ConfigError) for each in answers) and app.is_empty("q:ordered")
+
+
+def test_a_reading_ends_when_its_letters_can_no_longer_be_hidden(app, aws_proxy):
+    backend = app.configure(broker_url="sqs://eu-west-1?visibility_timeout=2s").backend
+    backend.declare([queue_named("q")])
+    for number in range(11):
+        app.publish_raw("q:dead", str(number))
+    aws_proxy.rule, seen = on("sqs:ChangeMessageVisibility", Refuse("RequestThrottled")), []
+    with pytest.raises(jobs.BrokerUnavailable, match="cut short"), backend.dead_letters("q") as reading:
+        for letter in reading:
+            seen.append(letter.body)
+            if len(seen) == 10:
+                wait_until(lambda: app.depth("q:dead") == 11)
+    assert len(set(seen)) == len(seen)
+
+
+def test_every_send_is_answered_when_the_backend_closes(app):
+    backend, answers = app.configure().backend, []
+    job = OutgoingJob.of(queue_named("q"), b"x", {})
+    with backend.dead_letters("q"):
+        link = backend.link
+        backend.send(job, answers.append, None)
+        backend.close()
+        link.batcher.add(link.router.entry(job, answers.append, None))  # As a thread that was just too late.
+    wait_until(lambda: len(answers) == 2)
+    assert isinstance(answers[1], jobs.BrokerUnavailable)
 
 
 def test_no_credentials_is_a_clear_error(app):

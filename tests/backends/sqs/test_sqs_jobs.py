@@ -227,9 +227,9 @@ def test_what_sqs_cannot_do_is_refused_when_declared(app, declaration, cause):
 def test_the_largest_body_still_fits_as_a_dead_letter_and_a_larger_one_names_payload_url(app):
     app.write(TASKS)
     fragile = app.load().fragile
-    with pytest.raises(jobs.InvalidJob, match="SQS's limit is 655,360.*payload_url"):
+    with pytest.raises(jobs.InvalidJob, match="limit is 655,360.*payload_url"):
         fragile.send("x" * 640 * 1024)
-    with pytest.raises(jobs.InvalidJob, match="SQS's limit is 184,320.*payload_url"):
+    with pytest.raises(jobs.InvalidJob, match="limit is 184,320.*payload_url"):
         jobs.publish("a", "x" * 180 * 1024)
     fragile.send(text := "\uffff" + "x" * 639 * 1024)
     app.worker("--queues", "default")
@@ -237,3 +237,19 @@ def test_the_largest_body_still_fits_as_a_dead_letter_and_a_larger_one_names_pay
     (stored,) = app.peek("default:dead")
     assert len(stored["Body"]) < 2**20 - 100_000
     assert [(letter.reason, letter.args[0]) for letter in jobs.dead.search()] == [("error", text)]
+
+
+def test_an_autoscaler_without_workers_passes_long_delays_on_and_sees_no_partitions(app):
+    app.write(TASKS)
+    app.load().post.send("k", 0)
+    assert [queue.partitions for queue in inspection.snapshot().queues] == [[]]
+    app.cli("pause", "ledger", check=True)
+    get_broker().backend.provision([queue_named("other")])
+    note = {
+        "due": time.time() + 600,
+        "to": {"queue": "other", "partitions": 0, "priority": 0, "order_key": None},
+    }
+    said = attributes({"jobs": json.dumps(note)})
+    app.sqs.send_message(QueueUrl=app.url(":delayed"), MessageBody="x", MessageAttributes=said)
+    app.start_cli("autoscale", "tasks", "--target", "local", "--min", "0", "--max", "1")
+    wait_until(lambda: app.count("other", "Delayed"), 60)
