@@ -83,6 +83,7 @@ class Contender(NamedTuple):
 
 
 _CELERY = "celery -A tasks worker --without-mingle --without-gossip --without-heartbeat"
+_COPIES = ", times "  # Celery deletes one job at a time in each worker, so it needs several.
 CONTENDERS = {
     "jobs": Contender(OURS, ["jobs worker tasks --processes 1", "jobs worker tasks --processes 2"]),
     "Celery": Contender(
@@ -90,7 +91,7 @@ CONTENDERS = {
         [
             f"{_CELERY} -c 2",
             f"{_CELERY} -c 8 --prefetch-multiplier 16",
-            f"{_CELERY} -P gevent -c 100",
+            f"{_CELERY} -c 1{_COPIES}8",
         ],
     ),
     "dramatiq-sqs": Contender(DRAMATIQ, ["dramatiq tasks --processes 2", "dramatiq tasks --processes 16"]),
@@ -119,11 +120,12 @@ def drain(app: SqsApp, proxy: AwsProxy, command: str, count: int) -> tuple[float
     """The rate leaves out the first tenth, in which processes still start. The requests include it."""
     proxy.rule = deletes = Deletes()
     proxy.requests.clear()
-    worker = app.start(sys.executable, "-m", *command.split(), env={"C_FORCE_ROOT": "1"})
+    command, _, copies = command.partition(_COPIES)
+    for _ in range(int(copies or 1)):
+        worker = app.start(sys.executable, "-m", *command.split(), env={"C_FORCE_ROOT": "1"})
     wait_until(lambda: deletes.times, 120, lambda: worker.log)
     wait_until(lambda: len(deletes.times) >= count or time.monotonic() > deletes.times[0] + LONGEST_DRAIN)
     times, requests = deletes.times.copy(), proxy.requests.total()
-    worker.kill()
     counted = times[len(times) // 10 :]
     return len(counted) / (counted[-1] - counted[0]), requests / len(times)
 
@@ -146,7 +148,7 @@ def measure(emulator: ElasticMQ, redis: Redis, name: str, command: str, count: i
 
 
 @click.command(help=__doc__)
-@click.option("--jobs", "count", type=click.IntRange(160), default=4_000, show_default=True)
+@click.option("--jobs", "count", type=click.IntRange(160), default=1_600, show_default=True)
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--publish", is_flag=True, help="Also rewrite the figures in docs/sqs.md.")
 def main(count: int, rounds: int, publish: bool) -> None:
@@ -173,7 +175,7 @@ def main(count: int, rounds: int, publish: bool) -> None:
     sending = [[name, *(sends(name, row) for row in ("single", "threads", "bulk"))] for name in CONTENDERS]
     draining = [
         [
-            f"{name}, `{command.removeprefix(_CELERY).rpartition('tasks')[2].strip()}`",
+            f"{name}: {command.removeprefix(_CELERY).rpartition('tasks')[2].strip()}",
             spread([each["drain"] for each in found]),
             number(max(each["requests"] for each in found)),
         ]
