@@ -36,7 +36,10 @@ class Side:
         assert self.backend.store(messages, 30) == [None] * len(messages)
 
     def send(self, queue, *bodies, due=0.0, **options):
-        self.store(*(OutgoingJob.of(queue, body, options, due) for body in bodies))
+        jobs = [OutgoingJob.of(queue, body, options, due) for body in bodies]
+        # Of messages that are sent together, the seam keeps the order only of those with a key.
+        for together in [jobs] if "order_key" in options else zip(jobs):
+            self.store(*together)
 
     def publish(self, topic, **fields):
         """Whether anybody wanted it."""

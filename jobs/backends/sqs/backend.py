@@ -46,7 +46,8 @@ class SqsBackend(Backend):
         self._link: Link | None = None
         self._groups: set[str] = set()
         self._privates: dict[Broadcast, str] = {}
-        self._forwarder: tuple[Link, delays.Forwarder] | None = None
+        self._forwarder = delays.Forwarder(self)
+        self._forwarding: Link | None = None
 
     @property
     def link(self) -> Link:
@@ -210,14 +211,15 @@ class SqsBackend(Backend):
         self.forward_delays()
 
     def forward_delays(self) -> None:
-        link = self.link
-        if self._forwarder is None or self._forwarder[0] is not link:
-            self._forwarder = link, (forwarder := delays.Forwarder(self))
-            origin = Origin(link.receipts, link.batcher, self.names.delayed)
-            consumer = link.consumer(origin, forwarder.receive, link.catalog.make_delayed)
-            link.loop.soon(partial(consumer.take, delays.WINDOW))
-        if counts := counts_of(link.client, self.names.delayed):
-            link.loop.soon(partial(self._forwarder[1].note_hidden, counts.hidden))
+        link, forwarder = self.link, self._forwarder
+        try:
+            if counts := counts_of(link.client, self.names.delayed):
+                link.loop.soon(partial(forwarder.note_hidden, counts.hidden))
+        finally:
+            if self._forwarding is not link:
+                self._forwarding, origin = link, Origin(link.receipts, link.batcher, self.names.delayed)
+                consumer = link.consumer(origin, forwarder.receive, link.catalog.make_delayed)
+                link.loop.soon(partial(consumer.take, delays.WINDOW))
 
     def close(self) -> None:
         if self._link is not None and self._link.loop.running:

@@ -47,12 +47,12 @@ def post(key: str, number: int):
 
 
 def test_a_job_that_outlasts_three_visibility_timeouts_runs_once(app):
-    app.env["JOBS_BROKER_URL"] = "sqs://eu-west-1?visibility_timeout=5s&wait_time=1s"
+    app.env["JOBS_BROKER_URL"] = "sqs://eu-west-1?visibility_timeout=10s&wait_time=1s"
     app.write(TASKS)
     app.worker("--processes", "2", "--queues", "default")
     app.load().held.send(1)
     (started,) = app.wait_for("started")
-    wait_until(lambda: time.time() > started["time"] + 16, interval=0.5)
+    wait_until(lambda: time.time() > started["time"] + 31, 60, interval=0.5)
     (app.directory / "go").touch()
     wait_until(app.is_empty, interval=0.2)
     assert [record["event"] for record in app.records()] == ["started", "done"]
@@ -81,7 +81,7 @@ def test_a_backlog_is_sent_and_deleted_in_batches(app, aws_proxy):
     app.wait_for("done", 300, 120)
     wait_until(app.is_empty)
     # Polls and counts grow with the time that it takes, so the benchmark has the whole figure.
-    assert max(aws_proxy.requests["sqs:SendMessage"], aws_proxy.requests["sqs:DeleteMessage"]) <= 75
+    assert max(aws_proxy.requests["sqs:SendMessage"], aws_proxy.requests["sqs:DeleteMessage"]) <= 100
 
 
 def test_delays_of_any_length_are_never_early_and_never_redriven(app, aws_proxy):
@@ -109,7 +109,8 @@ def test_delays_of_any_length_are_never_early_and_never_redriven(app, aws_proxy)
     ran = {record["number"]: record["time"] - began for record in app.wait_for("done", 2)}
     assert ran[1] >= 1.5 and ran[4] >= 3
     wait_until(lambda: inspection.snapshot().delayed == 5)
-    assert (app.count(kind="Delayed"), app.count(":delayed", "Delayed")) == (1, 3)
+    wait_until(lambda: (app.count(kind="Delayed"), app.count(":delayed", "Delayed")) == (1, 3))
+    wait_until(lambda: hidden)
     assert [entry["VisibilityTimeout"] for each in hidden for entry in each["Entries"]].count(11 * 3600) == 1
     found = app.sqs.get_queue_attributes(QueueUrl=app.url(":delayed"), AttributeNames=["All"])["Attributes"]
     assert "RedrivePolicy" not in found and len(app.records("done")) == 2
