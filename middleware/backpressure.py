@@ -167,7 +167,7 @@ class Backpressure(Middleware):
         limits = gate.limits
         most, why = limits.max_length or 0, _full(queue, limits, length)
         room = min(math.ceil(most / 100), 100) if limits.when_full == "drop_oldest" else 1
-        excess = 0 if self.broker.backend.count_lag else max(sum(length) - most, 0)  # It may be gone by now.
+        excess = sum(length) - most if sum(length) > most and self._may_remove_excess(queue) else 0
         wanted = min(excess + room, length.ready, _MOST_EVICTED)
         with gate.credits.reserving(wanted):
             with self.broker.backend.take(queue, wanted) as oldest:
@@ -178,6 +178,16 @@ class Backpressure(Middleware):
         if not evict_unsent(self.broker, queue, send.outgoing, why):
             raise QueueFull(f"{why} The job was not stored.")
         return False
+
+    def _may_remove_excess(self, queue: WorkQueue) -> bool:
+        """A count that lags goes on showing an excess which has been removed, so one sender acts on it, once."""
+        store, lag = self.broker.store, round(self.broker.backend.count_lag * 1000)
+        key = store.key("trimming", queue.name)
+        try:
+            return not lag or bool(store.call(lambda client: client.set(key, "", nx=True, px=lag)))
+        except RedisUnavailable as error:
+            log.debug("The excess of %s stays for now. %s", queue.name, error)
+            return False
 
 
 def _full(queue: WorkQueue, limits: Limits, length: Length) -> str:
