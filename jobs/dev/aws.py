@@ -18,7 +18,7 @@ class Moto(Server):
     def __init__(self, directory: str | Path, *, port: int | None = None) -> None:
         super().__init__(directory, port)
         if not all(map(find_spec, ("moto", "flask_cors"))):
-            raise SetupError("A local SQS needs moto. Run: pip install 'jobs[dev,sqs]' 'moto[s3]' flask-cors")
+            raise SetupError("A local SQS needs moto. Run: pip install 'moto[s3]' flask-cors")
         self.endpoint = f"http://{HOST}:{self.port}"
 
     def variables(self) -> dict[str, str]:
